@@ -1,0 +1,124 @@
+"""Reads devices, the names that users know them by, and their interrupts from sysfs."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from os.path import basename
+
+from tuned_epyc.machine.model import Device, Irq, Machine
+from tuned_epyc.machine.tree import Tree
+
+PCI_FOLDER = "/sys/bus/pci/devices"
+NET_FOLDER = "/sys/class/net"
+
+_CLASSES = ("net", "block", "nvme", "infiniband", "drm")
+_PCI_ADDRESS = re.compile(r"/([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])(?=/)")
+# Before Linux 6.12 only a write shows that the kernel manages an IRQ. It always manages these.
+_MANAGED_QUEUE = re.compile(r"nvme\d+q[1-9]\d*|virtio\d+-(req\.\d+|request)")
+# Older kernels keep the PCI address in the upper bits of an MSI's hardware number.
+_MSI_INDEX_BITS = 0x7FF
+
+
+def with_devices(machine: Machine, tree: Tree) -> Machine:
+    own, stacked = _class_entries(tree)
+    unclaimed = set(tree.numbered("/proc/irq"))
+    devices = []
+    for address in sorted({*tree.entries(PCI_FOLDER), *own}):
+        folder = f"{PCI_FOLDER}/{address}"
+        node = machine.node_by_id.get(int(tree.get(f"{folder}/numa_node") or -1))
+        drivers = [f"{folder}/driver", *(f"{entry}/device/driver" for entry in own[address])]
+        devices.append(
+            Device(
+                address=address,
+                node=node.id if node else None,
+                cpus=node.cpus if node else machine.cpus,
+                names=tuple(dict.fromkeys([*map(basename, own[address]), *stacked[address]])),
+                drivers=tuple(sorted({basename(tree.link(link)) for link in drivers} - {""})),
+                irqs=tuple(_claim_irqs(tree, folder, unclaimed)),
+                epoch=_epoch(tree, folder, own[address]),
+            )
+        )
+    # What no PCI device owns: the serial port, ACPI, the IOMMU.
+    platform = defaultdict(list)
+    for irq in _active(tree, sorted(unclaimed)):
+        platform[f"irq:{irq.name}"].append(irq)
+    for address, irqs in sorted(platform.items()):
+        devices.append(Device(address, None, machine.cpus, irqs=tuple(_with_unique_vectors(irqs))))
+    return replace(machine, devices=tuple(devices))
+
+
+def _class_entries(tree: Tree) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """By device: the class entries that it owns, and the names that are stacked on it."""
+    own: dict[str, list[str]] = defaultdict(list)
+    stacked: dict[str, list[str]] = defaultdict(list)
+    for kind in _CLASSES:
+        for name in tree.entries(f"/sys/class/{kind}"):
+            entry = f"/sys/class/{kind}/{name}"
+            if tree.exists(f"{entry}/partition") or (kind == "drm" and "-" in name):
+                continue
+            if owner := _owner(tree, entry):
+                own[owner].append(entry)
+            for owner in _owners_below(tree, entry):
+                stacked[owner] += filter(None, [name, tree.get(f"{entry}/dm/name")])
+    return own, stacked
+
+
+def _owner(tree: Tree, entry: str) -> str:
+    target = tree.link(entry)
+    if addresses := _PCI_ADDRESS.findall(target):
+        return str(addresses[-1])
+    return basename(entry) if target and "/virtual/" not in target else ""
+
+
+def _owners_below(tree: Tree, entry: str) -> set[str]:
+    """The devices under a bond, VLAN, bridge, RAID set, volume or multipath NVMe disk."""
+    if entry.startswith(NET_FOLDER):
+        lower = (name for name in tree.entries(entry) if name.startswith("lower_"))
+        below = [f"{NET_FOLDER}/{name.removeprefix('lower_')}" for name in lower]
+    elif "/nvme-subsystem/" in tree.link(entry):
+        below = [f"/sys/class/nvme/{name}" for name in tree.entries(f"{entry}/..")]
+    else:
+        below = [f"/sys/class/block/{name}" for name in tree.entries(f"{entry}/slaves")]
+    owners = {_owner(tree, lower) for lower in below}
+    return owners.union(*(_owners_below(tree, lower) for lower in below)) - {""}
+
+
+def _claim_irqs(tree: Tree, folder: str, unclaimed: set[int]) -> list[Irq]:
+    """A legacy line that devices share goes to the first of them."""
+    numbers = tree.numbered(f"{folder}/msi_irqs")
+    if not numbers and tree.link(f"{folder}/driver"):
+        line = int(tree.get(f"{folder}/irq") or 0)
+        numbers = [line] if line else []
+    numbers = [number for number in numbers if number in unclaimed]
+    unclaimed.difference_update(numbers)
+    return _with_unique_vectors(list(_active(tree, numbers)))
+
+
+def _active(tree: Tree, numbers: list[int]) -> Iterator[Irq]:
+    for number in numbers:
+        name = tree.get(f"/sys/kernel/irq/{number}/actions")
+        affinity = tree.stat(f"/proc/irq/{number}/smp_affinity_list")
+        if name and affinity:
+            vector = int(tree.get(f"/sys/kernel/irq/{number}/hwirq") or 0) & _MSI_INDEX_BITS
+            managed = not affinity.st_mode & 0o200 or bool(_MANAGED_QUEUE.fullmatch(name))
+            yield Irq(number, str(vector), name, managed)
+
+
+def _with_unique_vectors(irqs: list[Irq]) -> list[Irq]:
+    """Some interrupt chips give every vector the same hardware number."""
+    if len({irq.vector for irq in irqs}) < len(irqs):
+        return [replace(irq, vector=str(index)) for index, irq in enumerate(irqs)]
+    return sorted(irqs, key=lambda irq: int(irq.vector))
+
+
+def _epoch(tree: Tree, folder: str, entries: list[str]) -> str:
+    vectors = tree.stat(f"{folder}/msi_irqs")
+    marks: list[object] = [vectors and vectors.st_ino]
+    for nic in (entry for entry in entries if entry.startswith(NET_FOLDER)):
+        is_up = int(tree.get(f"{nic}/flags") or "0", 16) & 1
+        marks += [is_up, len(tree.entries(f"{nic}/queues"))]
+        marks += [tree.get(f"{nic}/{name}") for name in ("ifindex", "carrier_up_count", "mtu")]
+    return str(marks)

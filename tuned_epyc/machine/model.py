@@ -1,0 +1,170 @@
+"""The frozen description of a server, whichever reader it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tuned_epyc.machine.cpuset import CpuSet, pack, union
+
+
+@dataclass(frozen=True)
+class Processor:
+    name: str = ""
+    vendor: str = ""
+    family: int = 0
+    model: int = 0
+
+
+@dataclass(frozen=True)
+class Node:
+    id: int
+    cpus: CpuSet
+    memory: int | None  # Bytes, or None where the source does not say.
+    hugepages: Mapping[int, int] = field(
+        default_factory=dict
+    )  # Persistent pages, by size in bytes.
+    distances: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def has_memory(self) -> bool:
+        return self.memory != 0
+
+    def distance(self, other: int) -> int:
+        return self.distances.get(other, 10 if other == self.id else 20)
+
+
+@dataclass(frozen=True)
+class Irq:
+    number: int
+    vector: str  # Names the interrupt within its device. Numbers get reused.
+    name: str
+    managed: bool = False
+
+
+@dataclass(frozen=True)
+class Device:
+    address: str
+    node: int | None
+    cpus: CpuSet
+    names: tuple[str, ...] = ()  # Its own, then those of the bonds, VLANs and volumes above it.
+    drivers: tuple[str, ...] = ()
+    irqs: tuple[Irq, ...] = ()
+    epoch: str = ""  # Changes when the driver may have set its interrupts up anew.
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The unit of allocation: the cores of one L3 (or of a socket without L3s) in one node."""
+
+    cpus: CpuSet
+    cores: tuple[CpuSet, ...]
+    node: int | None
+    package: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Holds online CPUs only. Packages, L3s and cores are in hwloc's logical order."""
+
+    packages: tuple[CpuSet, ...]
+    l3s: tuple[CpuSet, ...]
+    cores: tuple[CpuSet, ...]
+    nodes: tuple[Node, ...]
+    devices: tuple[Device, ...] = ()
+    processor: Processor = Processor()
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def cpus(self) -> CpuSet:
+        return union(self.cores)
+
+    @cached_property
+    def order(self) -> tuple[int, ...]:
+        """Every CPU in logical order, which puts siblings together."""
+        return tuple(cpu for core in self.cores for cpu in sorted(core))
+
+    @cached_property
+    def node_by_id(self) -> Mapping[int, Node]:
+        return {node.id: node for node in self.nodes}
+
+    @cached_property
+    def node_of(self) -> Mapping[int, int]:
+        return {cpu: node.id for node in self.nodes for cpu in node.cpus}
+
+    @cached_property
+    def domains(self) -> tuple[Domain, ...]:
+        package_of, l3_of = index_by_cpu(self.packages), index_by_cpu(self.l3s)
+        groups: dict[tuple[int, int | None, int | None], list[CpuSet]] = {}
+        for core in self.cores:
+            cpu = min(core)
+            key = package_of[cpu], self.node_of.get(cpu), l3_of.get(cpu)
+            groups.setdefault(key, []).append(core)
+        return tuple(
+            Domain(union(cores), tuple(cores), node, package)
+            for (package, node, _), cores in groups.items()
+        )
+
+    def nearest(self, origin: int, candidates: Iterable[Node]) -> Node | None:
+        start = self.node_by_id[origin]
+        return min(candidates, key=lambda node: (start.distance(node.id), node.id), default=None)
+
+    def memory_nodes(self, cpus: CpuSet) -> CpuSet:
+        """The nodes whose memory is local to these CPUs, or the next best."""
+        with_memory = [node for node in self.nodes if node.has_memory]
+        found = (self.nearest(node.id, with_memory) for node in self.nodes if node.cpus & cpus)
+        return frozenset(node.id for node in [*filter(None, found)] or with_memory)
+
+
+def index_by_cpu(sets: Iterable[CpuSet]) -> dict[int, int]:
+    return {cpu: index for index, cpus in enumerate(sets) for cpu in cpus}
+
+
+def assemble(
+    order: Sequence[int],
+    packages: Iterable[CpuSet],
+    l3s: Iterable[CpuSet],
+    cores: Iterable[CpuSet],
+    nodes: Iterable[Node],
+    processor: Processor,
+) -> Machine:
+    """Makes a consistent Machine of what firmware claims. order lists the online CPUs."""
+    online = frozenset(order)
+    position = {cpu: index for index, cpu in enumerate(order)}
+    warnings = []
+
+    def disjoint(kind: str, sets: Iterable[CpuSet]) -> list[CpuSet]:
+        """A CPU that is claimed twice stays with the first claim."""
+        free, kept = set(online), []
+        for claimed in (cpus & online for cpus in sets):
+            kept.append(claimed & free)
+            free -= claimed
+            if kept[-1] != claimed:
+                warnings.append(f"several {kind} claim CPUs {pack(claimed - kept[-1])}")
+        return kept
+
+    def in_order(sets: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
+        return tuple(
+            sorted(filter(None, sets), key=lambda cpus: min(map(position.__getitem__, cpus)))
+        )
+
+    package_sets, core_sets = disjoint("sockets", packages), disjoint("cores", cores)
+    package_sets.append(online - union(package_sets))
+    core_sets += [frozenset([cpu]) for cpu in online - union(core_sets)]
+    l3_sets = in_order(disjoint("L3 caches", l3s))
+    by_id = sorted({node.id: node for node in nodes}.values(), key=lambda node: node.id)
+    node_sets = disjoint("nodes", (node.cpus for node in by_id))
+    node_of = index_by_cpu(node_sets)
+    if split := [l3 for l3 in l3_sets if len({node_of.get(cpu) for cpu in l3}) > 1]:
+        warnings.append(f"the L3 of CPUs {pack(split[0])} spans nodes; each part counts as one")
+    if nodeless := online - union(node_sets):
+        warnings.append(f"CPUs {pack(nodeless)} are in no node")
+    return Machine(
+        packages=in_order(package_sets),
+        l3s=l3_sets,
+        cores=in_order(core_sets),
+        nodes=tuple(replace(node, cpus=cpus) for node, cpus in zip(by_id, node_sets)),
+        processor=processor,
+        warnings=tuple(dict.fromkeys(warnings)),
+    )

@@ -1,0 +1,31 @@
+"""Picks the reader for the host, a copy of its /sys and /proc, or an lstopo file."""
+
+from __future__ import annotations
+
+import os
+
+from tuned_epyc.errors import InputError, quote
+from tuned_epyc.machine import sysfs
+from tuned_epyc.machine.devices import with_devices
+from tuned_epyc.machine.model import Machine
+from tuned_epyc.machine.tree import Tree
+
+
+def read_machine(tree: Tree) -> Machine:
+    return with_devices(sysfs.read_topology(tree), tree)
+
+
+def load(path: str, *, devices: bool = True) -> Machine:
+    try:
+        if os.path.isdir(path):
+            return (read_machine if devices else sysfs.read_topology)(Tree(path))
+        from tuned_epyc.machine import lstopo, xmlfile  # The XML parser is slow to import.
+
+        return lstopo.parse(xmlfile.read(path))
+    except OSError as error:
+        reason = f"{error.strerror}; give an lstopo XML file, or a folder with sys/ and proc/"
+    except InputError as error:
+        reason = str(error)
+    except (ValueError, OverflowError) as error:
+        reason = f"a number in it is damaged ({error}); make it again"
+    raise InputError(f"cannot read the machine {quote(path)}: {reason}")
