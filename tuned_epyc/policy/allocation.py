@@ -1,0 +1,117 @@
+"""Picks whole cores in the fewest L3 domains, then the fewest nodes. Pools and VMs share it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from tuned_epyc.errors import FitError, counted
+from tuned_epyc.machine.cpuset import CpuSet, pack, union
+from tuned_epyc.machine.model import Domain, Machine
+
+
+class _Offer(NamedTuple):
+    """What is free of one domain. size is in the units that were asked for."""
+
+    domain: Domain
+    cores: Sequence[CpuSet]
+    size: int
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self.cores) < len(self.domain.cores)
+
+
+def free_cores(domain: Domain, free: CpuSet) -> list[CpuSet]:
+    return [core for core in domain.cores if core <= free]
+
+
+def take_cores(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
+    """count whole cores of the free CPUs, in logical order."""
+    available = ((domain, free_cores(domain, free)) for domain in machine.domains)
+    offers = [_Offer(domain, cores, len(cores)) for domain, cores in available if cores]
+    chosen = _choose(offers, count, "core")
+    # One domain gives less than all it has: one that is shared anyway, else the last.
+    spare = sum(offer.size for offer in chosen) - count
+    last = max(reversed(chosen), key=lambda offer: offer.is_shared)
+    return [
+        core
+        for offer in chosen
+        for core in offer.cores[: offer.size - (spare if offer is last else 0)]
+    ]
+
+
+def take_l3s(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
+    """The cores of count L3 domains that are wholly free."""
+    offers = [_Offer(domain, domain.cores, 1) for domain in machine.domains if domain.cpus <= free]
+    return [core for offer in _choose(offers, count, "L3 domain") for core in offer.cores]
+
+
+def _choose(offers: list[_Offer], count: int, unit: str) -> list[_Offer]:
+    have = sum(offer.size for offer in offers)
+    if have < count:
+        cpus = pack(union(core for offer in offers for core in offer.cores))
+        where = f" (CPUs {cpus})" if cpus else ""
+        raise FitError(f"asked for {counted(count, unit)}, with {have} free{where}")
+    # The search sees only L3s and nodes. Narrower searches find the ties that share no L3, and
+    # those that stay in one socket.
+    by_package = defaultdict(list)
+    for offer in offers:
+        by_package[offer.domain.package].append(offer)
+    scopes = [offers, *by_package.values()]
+    scopes += [[offer for offer in scope if not offer.is_shared] for scope in scopes]
+    large_enough = (scope for scope in scopes if sum(offer.size for offer in scope) >= count)
+    return min((_search(scope, count) for scope in large_enough), key=_cost)
+
+
+def _cost(chosen: list[_Offer]) -> tuple[int, int, int, int, list[int]]:
+    return (
+        len(chosen),
+        len({offer.domain.node for offer in chosen}),
+        sum(offer.is_shared for offer in chosen),
+        len({offer.domain.package for offer in chosen}),
+        sorted(min(offer.cores[0]) for offer in chosen),
+    )
+
+
+def _best_totals(offers: Iterable[_Offer]) -> list[int]:
+    """Item n is the most that n of the offers give."""
+    return [0, *accumulate(sorted((offer.size for offer in offers), reverse=True))]
+
+
+def _search(offers: list[_Offer], count: int) -> list[_Offer]:
+    l3s = next(n for n, total in enumerate(_best_totals(offers)) if total >= count)
+    nodes = _fewest_nodes(offers, count, l3s)
+    rest = [offer for offer in offers if offer.domain.node in nodes]
+    # Take each domain in order, unless the others could then not make up the count.
+    sizes = sorted((offer.size for offer in rest), reverse=True)
+    chosen: list[_Offer] = []
+    for offer in rest:
+        sizes.remove(offer.size)
+        if count > 0 and offer.size + sum(sizes[: l3s - len(chosen) - 1]) >= count:
+            chosen.append(offer)
+            count -= offer.size
+    return chosen
+
+
+def _fewest_nodes(offers: list[_Offer], count: int, l3s: int) -> tuple[int | None, ...]:
+    """A knapsack over nodes: the fewest in which that many L3s reach the count."""
+    by_node = defaultdict(list)
+    for offer in offers:
+        by_node[offer.domain.node].append(offer)
+    # By L3s used, then by nodes used: the most that they give, and which nodes.
+    best: dict[int, dict[int, tuple[int, tuple[int | None, ...]]]] = {0: {0: (0, ())}}
+    for node, own in by_node.items():
+        gains = _best_totals(own)
+        for used in sorted(best, reverse=True):
+            for total, nodes in list(best[used].values()):
+                for more in range(1, min(len(own), l3s - used) + 1):
+                    reached = min(count, total + gains[more])
+                    rivals = best.setdefault(used + more, {})
+                    if all(
+                        reached > rival for n, (rival, _) in rivals.items() if n <= len(nodes) + 1
+                    ):
+                        rivals[len(nodes) + 1] = reached, (*nodes, node)
+    return min((nodes for total, nodes in best[l3s].values() if total == count), key=len)

@@ -1,0 +1,41 @@
+"""The kernel arguments for what only a boot can give."""
+
+from __future__ import annotations
+
+from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.policy.plan import Draft
+from tuned_epyc.policy.settings import BootArguments
+from tuned_epyc.policy.values import format_size
+
+# GRUB keeps them in its environment block, which has 1,024 bytes for everything.
+MAX_LENGTH = 800
+
+
+def plan(draft: Draft) -> None:
+    if not draft.boot_section:
+        return
+    words = []
+    if pools := pack(draft.layout.pool_cpus):
+        words += [f"nohz_full={pools}", f"rcu_nocbs={pools}", f"isolcpus=managed_irq,{pools}"]
+    for size in sorted({size for _, size in draft.boot_pages}, reverse=True):
+        if amount := _pages(draft, size):
+            words += [f"hugepagesz={format_size(size)}", f"hugepages={amount}"]
+    length = len(" ".join(words))
+    if length > MAX_LENGTH:
+        draft.problem(
+            draft.boot_section,
+            f"the kernel arguments have {length} characters, past the {MAX_LENGTH} that a boot "
+            "loader holds; choose housekeeping CPUs that form fewer ranges, such as auto-l3",
+        )
+    elif words:
+        reason = "only a boot can give these"
+        draft.settings.append(BootArguments(draft.boot_section, reason, tuple(words)))
+
+
+def _pages(draft: Draft, size: int) -> str:
+    nodes = [node.id for node in draft.machine.nodes if node.has_memory]
+    counts = {node: draft.boot_pages.get((node, size), 0) for node in nodes}
+    if draft.facts.has_per_node_boot_pages:
+        return ",".join(f"{node}:{count}" for node, count in counts.items() if count)
+    # An older kernel splits a total evenly. The plugin adds the rest once it runs.
+    return str(min(counts.values()) * len(nodes) or "")

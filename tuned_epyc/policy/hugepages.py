@@ -1,0 +1,147 @@
+"""epyc_hugepages: how many pages each node holds, within what it can spare."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tuned_epyc.errors import FitError, InputError, some
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.cpuset import CpuSet
+from tuned_epyc.machine.model import Machine, Node
+from tuned_epyc.policy import selectors, values
+from tuned_epyc.policy.options import Option, Options
+from tuned_epyc.policy.plan import Draft, Plan
+from tuned_epyc.policy.selectors import Selector
+from tuned_epyc.policy.settings import Hugepages
+from tuned_epyc.policy.values import Amount, format_size
+
+LEAST_KEPT_FREE = 256 << 20
+
+
+def _parse_nodes(text: str) -> CpuSet | Selector:
+    if re.fullmatch("[0-9, -]+", text):
+        return cpuset.parse(re.sub(" ?- ?", "-", text).replace(" ", ","))
+    return selectors.parse(text)
+
+
+def _parse_keep_free(text: str) -> Amount:
+    return Amount() if text == "0" else values.memory_amount(text)
+
+
+SIZE = Option("size", values.page_size, "2M", "The page size, such as 2M or 1G")
+PER_NODE = Option("per_node", values.page_amount, "", "Pages (16), a size (16G) or a share (80%)")
+NODES = Option("nodes", _parse_nodes, "all", "Node numbers, or a selector")
+NODE = Option("node.N", values.page_amount, "", "Overrides per_node on node N")
+KEEP_FREE = Option(
+    "keep_free", _parse_keep_free, "5%", "Stays available on each node; 256M at least"
+)
+OPTIONS = (SIZE, PER_NODE, NODES, NODE, KEEP_FREE)
+
+
+def kept_free(memory: int, amount: Amount | None = None) -> int:
+    return max(LEAST_KEPT_FREE, (amount or KEEP_FREE.parse(KEEP_FREE.default)).in_bytes(memory))
+
+
+def reserved(machine: Machine, plan: Plan | None) -> dict[tuple[int, int], int]:
+    """The bytes in each pool that has any, by node and page size, once the plan is applied."""
+    counts = {(node.id, size): n for node in machine.nodes for size, n in node.hugepages.items()}
+    counts.update({(p.node, p.size): p.count for p in (plan.of(Hugepages) if plan else ())})
+    return {(node, size): count * size for (node, size), count in counts.items() if count}
+
+
+def plan(draft: Draft, sections: Sequence[Options]) -> None:
+    wanted: dict[str, Hugepages] = {}
+    for options in sections:
+        with draft.skipping(options.section):
+            for node, amount in _amounts(draft, options).items():
+                with draft.skipping(options.section):
+                    pool = _pool(options, draft.machine.node_by_id[node], amount)
+                    if (owner := wanted.setdefault(pool.key, pool)) is not pool:
+                        raise InputError(f"[{owner.section}] sets the {pool.label} too; keep one")
+    # Released pages may never come back, so a mistake in a section releases none.
+    mistaken = {problem.section for problem in draft.problems}
+    for pool in draft.previous(Hugepages):
+        if pool.section in mistaken and pool.node in draft.machine.node_by_id:
+            wanted.setdefault(pool.key, pool)
+    by_node: dict[int, list[Hugepages]] = {}
+    for pool in wanted.values():
+        by_node.setdefault(pool.node, []).append(pool)
+    for node, pools in sorted(by_node.items()):
+        draft.settings += _within_headroom(draft, draft.machine.node_by_id[node], pools)
+
+
+def _amounts(draft: Draft, options: Options) -> dict[int, Amount]:
+    machine = draft.machine
+    per_node = options.get(PER_NODE)
+    named: dict[int, Amount | None] = {}
+    amounts = {}
+    if per_node is not None:
+        nodes = options[NODES]
+        if isinstance(nodes, Selector):
+            cpus = options.select("nodes", nodes)
+            amounts = {n.id: per_node for n in machine.nodes if n.has_memory and n.cpus & cpus}
+            if not amounts:
+                raise FitError(f"nodes: no node of {nodes.text} has memory; name other nodes")
+        else:
+            named = dict.fromkeys(nodes, per_node)
+    for member in options.members(NODE):
+        with draft.skipping(options.section, f"node.{member}"):
+            number = values.whole_number(member)
+            named[number] = None
+            named[number] = options.get(NODE, member)
+    usable = frozenset(node.id for node in machine.nodes if node.has_memory)
+    if lacking := frozenset(named) - usable:
+        message = f"node {cpuset.pack(lacking)} has no memory here; nodes {cpuset.pack(usable)} do"
+        draft.problem(options.section, message)
+    merged = {**amounts, **named}
+    return {node: amount for node, amount in merged.items() if amount and node in usable}
+
+
+def _pool(options: Options, node: Node, amount: Amount) -> Hugepages:
+    size = options[SIZE]
+    if node.memory is None:
+        raise FitError(f"node {node.id}: the size of its memory is not known")
+    if size not in node.hugepages:
+        sizes = some(map(format_size, sorted(node.hugepages)))
+        raise FitError(f"size: node {node.id} has no {format_size(size)} pages; it has {sizes}")
+    asked = amount.in_bytes(node.memory, size)
+    if 0 < asked < size:
+        raise FitError(
+            f"node {node.id}: {format_size(asked)} is less than one {format_size(size)} page"
+        )
+    keep_free = kept_free(node.memory, options[KEEP_FREE])
+    reason = f"{format_size(asked // size * size)} of the node's {format_size(node.memory)}"
+    return Hugepages(options.section, reason, node.id, size, asked // size, keep_free)
+
+
+def _within_headroom(draft: Draft, node: Node, pools: list[Hugepages]) -> list[Hugepages]:
+    """A node grows by all that its sections ask for, over all sizes, or not at all."""
+    now, total = node.hugepages, node.memory or 0
+    held = {size: draft.facts.original_pages.get((node.id, size)) for size in now}
+    originals = {size: now[size] if count is None else count for size, count in held.items()}
+    targets = {**originals, **{p.size: max(p.count, originals[p.size]) for p in pools}}
+    keep_free = max(pool.keep_free for pool in pools)
+
+    in_pools = sum(size * count for size, count in now.items())
+    growth = sum(size * count for size, count in targets.items()) - in_pools
+    spare = max(0, draft.facts.available.get(node.id, total - in_pools) - keep_free)
+    # A boot frees what is in use now, but not what the OS itself needs. With the running OS as
+    # the only measure of that, boot arguments are held to the same headroom.
+    if growth <= spare:
+        draft.boot_pages.update({(node.id, pool.size): pool.count for pool in pools})
+        return [replace(pool, count=targets[pool.size], keep_free=keep_free) for pool in pools]
+    asked = " and ".join(f"{pool.count} x {format_size(pool.size)}" for pool in pools)
+    draft.problem(
+        pools[0].section,
+        f"node {node.id}: {asked} needs {format_size(growth)} more, but the node can spare "
+        f"{format_size(spare)} and keep {format_size(keep_free)} free; ask for less",
+    )
+    kept = [
+        replace(pool, count=min(targets[pool.size], now[pool.size]), reason="held before")
+        for pool in pools
+        if now[pool.size]
+    ]
+    draft.boot_pages.update({(node.id, pool.size): pool.count for pool in kept})
+    return kept

@@ -1,0 +1,194 @@
+"""epyc_irq: which CPU each device interrupt goes to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from tuned_epyc.errors import FitError, InputError, counted, quote, some
+from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.model import Device, Machine
+from tuned_epyc.policy import selectors, values
+from tuned_epyc.policy.options import Option, Options
+from tuned_epyc.policy.plan import Draft
+from tuned_epyc.policy.selectors import Selector
+from tuned_epyc.policy.settings import Route, SuspendedIrqbalance
+from tuned_epyc.policy.spreading import VECTORS_PER_CPU, Spreader
+
+MAX_PATTERNS = 256
+
+# Thousands of routes share a few large sets.
+_is_subset = lru_cache(maxsize=64)(frozenset.issubset)
+
+
+@dataclass(frozen=True)
+class Match:
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+
+    @property
+    def named(self) -> list[str]:
+        return [pattern for pattern in self.include if pattern != "*"]
+
+    def takes(self, device: Device) -> bool:
+        # A guest's or DPDK's device is placed by its owner.
+        is_vfio = any("vfio" in driver for driver in device.drivers)
+        return any(_fits(device, p) for p in (self.named if is_vfio else self.include)) and not any(
+            _fits(device, pattern) for pattern in self.exclude
+        )
+
+
+def _fits(device: Device, pattern: str) -> bool:
+    return fnmatchcase(device.address, pattern.lower()) or any(
+        fnmatchcase(name, pattern) for name in (device.address, *device.names, *device.drivers)
+    )
+
+
+def _parse_match(text: str) -> Match:
+    words = re.findall(r"(!?) ?([^ ,!]+)", text)
+    if not 0 < len(words) <= MAX_PATTERNS or any(word.count("*") > 4 for _, word in words):
+        raise InputError(f"write 1 to {MAX_PATTERNS} globs, such as eth* !eth0, of up to 4 stars")
+    patterns = [(mark, selectors.pci_address(word) or word) for mark, word in words]
+    include = tuple(pattern for mark, pattern in patterns if not mark)
+    return Match(include or ("*",), tuple(pattern for mark, pattern in patterns if mark))
+
+
+def _parse_cpus(text: str) -> Selector | str:
+    return text.lower() if text.lower() in ("auto", "none") else selectors.parse(text)
+
+
+def _parse_node(text: str) -> int | str:
+    if text.isdecimal():
+        return values.whole_number(text)
+    if text.lower() not in ("device", "any"):
+        raise InputError("write device, any or a node's number")
+    return text.lower()
+
+
+MATCH = Option("match", _parse_match, "*", "Globs of names, drivers and PCI addresses; ! excludes")
+CPUS = Option("cpus", _parse_cpus, "auto", "A selector, auto, or none for hands off")
+NODE = Option("node", _parse_node, "device", "device, any or a node's number")
+SPREAD = Option("spread", values.one_of("core", "none"), "core", "core: one CPU a queue; none: all")
+OPTIONS = (MATCH, CPUS, NODE, SPREAD)
+
+
+def plan(draft: Draft, sections: Sequence[Options]) -> None:
+    routes: list[Route] = []
+    routing = []
+    for options, devices in _owners(draft, sections):
+        with draft.skipping(options.section):
+            if options[CPUS] != "none":
+                routes += _unplaced_routes(draft, options, devices)
+                routing.append(options.section)
+    if routing:
+        draft.settings.append(SuspendedIrqbalance(routing[0], "it would move the routed IRQs"))
+    draft.settings += _place(draft, routes)
+
+
+def _owners(draft: Draft, sections: Sequence[Options]) -> Iterator[tuple[Options, list[Device]]]:
+    """Each device goes to the first section that matches it.
+
+    Catch-all sections come last, and the base profile's [epyc_irq] last of all.
+    """
+    matches = []
+    for options in sections:
+        with draft.skipping(options.section):
+            matches.append((options, options[MATCH]))
+    matches.sort(key=lambda pair: ("*" in pair[1].include, pair[0].section == "epyc_irq"))
+    devices = draft.machine.devices
+    unowned = {device.address: device for device in devices}
+    for options, match in matches:
+        for pattern in match.named:
+            if not any(_fits(device, pattern) for device in devices):
+                names = some(sorted({name for device in devices for name in device.names}), 24)
+                message = f"match: {quote(pattern)} finds no device; this machine has {names}"
+                draft.problem(options.section, message)
+        taken = [device for device in unowned.values() if match.takes(device)]
+        yield options, [unowned.pop(device.address) for device in taken]
+
+
+def _unplaced_routes(draft: Draft, options: Options, devices: list[Device]) -> list[Route]:
+    machine, layout = draft.machine, draft.layout
+    selector, node, spread = options[CPUS], options[NODE], options[SPREAD] == "core"
+    if isinstance(selector, Selector):
+        cpus = options.select("cpus", selector)
+    else:
+        cpus = (layout.housekeeping & machine.cpus if layout.pools else None) or machine.cpus
+    if isinstance(node, int) and node not in machine.node_by_id:
+        raise FitError(f"node: there is no node {node}; there are {some(machine.node_by_id)}")
+    targets: dict[int | None, tuple[CpuSet, str]] = {}
+    routes = []
+    for device in devices:
+        home = node if isinstance(node, int) else device.node if node == "device" else None
+        if home not in targets:
+            targets[home] = _target(machine, cpus, home)
+        allowed, reason = targets[home]
+        routes += [
+            Route(
+                options.section,
+                reason,
+                device=device.address,
+                device_name=device.names[0] if device.names else device.address,
+                vector=irq.vector,
+                irq=irq.number,
+                name=irq.name,
+                cpus=allowed,
+                allowed=allowed,
+                local=device.cpus,
+                spread=spread,
+                managed=irq.managed,
+            )
+            for irq in device.irqs
+        ]
+    return routes
+
+
+def _target(machine: Machine, cpus: CpuSet, home: int | None) -> tuple[CpuSet, str]:
+    if home is not None:
+        nearest = machine.nearest(home, (node for node in machine.nodes if node.cpus & cpus))
+        if nearest:
+            why = "" if nearest.id == home else f", the nearest to node {home}"
+            return cpus & nearest.cpus, f"on node {nearest.id}{why}"
+    return cpus, "on any node"
+
+
+def _place(draft: Draft, routes: list[Route]) -> list[Route]:
+    """Routes that still hold stay where they are, so a new device moves no other."""
+    previous = {route.key: route for route in draft.previous(Route)}
+    spreader = Spreader(draft.machine)
+    placed = {}
+    waiting: dict[str, list[Route]] = {}
+    for route in routes:
+        old = previous.get(route.key)
+        if route.managed:
+            placed[route.key] = route
+        elif old and old.spread and route.spread and _still_holds(old, route):
+            placed[route.key] = replace(
+                route, cpus=old.cpus, managed=old.managed, pending_at=old.pending_at
+            )
+            if not old.managed:
+                spreader.count(route.device, min(old.cpus))
+        else:
+            waiting.setdefault(route.device, []).append(route)
+    # Devices that have a node go first. The others fill the gaps.
+    for queue in sorted(waiting.values(), key=lambda queue: len(queue[0].allowed)):
+        first = queue[0]
+        cpus = spreader.take(first.device, first.allowed, len(queue))
+        for route, cpu in zip(queue, cpus):
+            placed[route.key] = replace(route, cpus=frozenset([cpu])) if route.spread else route
+        if left := queue[len(cpus) :]:
+            draft.problem(
+                first.section,
+                f"{counted(len(left), 'IRQ')} of {first.device_name} ({some(r.irq for r in left)}) "
+                f"did not fit on CPUs {pack(first.allowed)}, at {VECTORS_PER_CPU} a CPU; "
+                "allow more CPUs, or use fewer queues",
+            )
+    return [placed[route.key] for route in routes if route.key in placed]
+
+
+def _still_holds(old: Route, new: Route) -> bool:
+    """More CPUs to choose from are a reason to spread anew. Fewer are not."""
+    return old.cpus <= new.allowed and _is_subset(new.allowed, old.allowed)

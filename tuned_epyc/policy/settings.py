@@ -1,0 +1,185 @@
+"""The things that a plan can want of a host. host/ has one driver for each kind."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.policy.values import format_size
+
+POOLS_SLICE = "epyc.slice"
+
+
+def pool_slice(name: str) -> str:
+    return f"epyc-{name}.slice"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Fields are stored with the applied plan: str, int, bool, CpuSet or a tuple of str."""
+
+    plugin: ClassVar[str] = "epyc_partition"
+    section: str
+    reason: str
+
+    @property
+    def label(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def wanted(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def key(self) -> str:
+        """What the journal knows it by. No two settings of a plan share one."""
+        return self.label
+
+
+@dataclass(frozen=True)
+class Knob(Setting):
+    """A number in the first of these files that the kernel has."""
+
+    plugin = "epyc_numa"
+    name: str
+    paths: tuple[str, ...]
+    value: int
+    foreign_bits: int  # They mean something else, and stay as they are.
+    optional: bool  # A kernel without the file already behaves as wanted.
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def wanted(self) -> str:
+        return str(self.value)
+
+
+@dataclass(frozen=True)
+class Hugepages(Setting):
+    plugin = "epyc_hugepages"
+    node: int
+    size: int
+    count: int
+    keep_free: int
+
+    @property
+    def label(self) -> str:
+        return f"{format_size(self.size)} pages on node {self.node}"
+
+    @property
+    def wanted(self) -> str:
+        return str(self.count)
+
+    @property
+    def key(self) -> str:
+        return f"{self.node} {self.size}"
+
+
+@dataclass(frozen=True)
+class Route(Setting):
+    plugin = "epyc_irq"
+    device: str
+    device_name: str
+    vector: str
+    irq: int
+    name: str
+    cpus: CpuSet
+    allowed: CpuSet  # Where else it may go, when its CPU has no free vector.
+    local: CpuSet  # The CPUs of the device's node.
+    spread: bool
+    managed: bool = False
+    # Its interrupt count when it was routed, if the kernel had not finished the move by then.
+    pending_at: int = -1
+
+    @property
+    def label(self) -> str:
+        return f"IRQ {self.irq} ({self.name})"
+
+    @property
+    def wanted(self) -> str:
+        return "kernel-managed" if self.managed else pack(self.cpus)
+
+    @property
+    def key(self) -> str:
+        return self.key_of(self.device, self.vector)
+
+    @staticmethod
+    def key_of(device: str, vector: str) -> str:
+        return f"{device} {vector}"
+
+
+@dataclass(frozen=True)
+class SuspendedIrqbalance(Setting):
+    plugin = "epyc_irq"
+
+    @property
+    def label(self) -> str:
+        return "irqbalance"
+
+    @property
+    def wanted(self) -> str:
+        return "suspended"
+
+
+@dataclass(frozen=True)
+class CpuSetting(Setting):
+    name: str
+    cpus: CpuSet
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def wanted(self) -> str:
+        return pack(self.cpus)
+
+
+@dataclass(frozen=True)
+class CpuMask(CpuSetting):
+    """A hexadecimal mask in a kernel file."""
+
+    path: str
+
+    @property
+    def key(self) -> str:
+        return self.path
+
+
+@dataclass(frozen=True)
+class KernelThreads(CpuSetting):
+    """Every kernel thread that can be moved runs within these CPUs."""
+
+
+@dataclass(frozen=True)
+class Slice(CpuSetting):
+    """The systemd slice of this name has exactly these CPUs, and these nodes if any are given."""
+
+    nodes: CpuSet
+
+    @property
+    def wanted(self) -> str:
+        return pack(self.cpus) + (f", memory of nodes {pack(self.nodes)}" if self.nodes else "")
+
+
+@dataclass(frozen=True)
+class Confinement(CpuSetting):
+    """Every process outside the pools runs within these CPUs."""
+
+
+@dataclass(frozen=True)
+class BootArguments(Setting):
+    """The stock bootloader plugin writes them. Ours only checks the running kernel."""
+
+    words: tuple[str, ...]
+
+    @property
+    def label(self) -> str:
+        return "kernel arguments"
+
+    @property
+    def wanted(self) -> str:
+        return " ".join(self.words)

@@ -1,0 +1,109 @@
+"""Parsers for single values. Each returns the value or raises InputError."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+
+from tuned_epyc.errors import InputError
+from tuned_epyc.machine.cpuset import MAX_CPUS
+
+MAX_LENGTH = 32768
+MAX_COUNT = (1 << 32) - 1
+
+_DECIMAL = r"([0-9]{1,18}(?:\.[0-9]{1,9})?)"
+_SIZE = re.compile(rf"{_DECIMAL} ?(?:([kmgt])(?:i?b)?|b)")
+_SHARE = re.compile(rf"{_DECIMAL} ?%")
+_ANSWERS = {
+    **dict.fromkeys(["on", "yes", "true", "1"], True),
+    **dict.fromkeys(["off", "no", "false", "0"], False),
+}
+
+
+def clean(text: str) -> str:
+    """Drops quotes and spare spaces."""
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"the value is past the limit of {MAX_LENGTH} characters")
+    return " ".join(re.sub("[\"'\u2018\u2019\u201c\u201d]", " ", text).split())
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in _ANSWERS:
+        raise InputError("write on or off (yes, true and 1, or no, false and 0, work too)")
+    return _ANSWERS[text.lower()]
+
+
+def one_of(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in words:
+            raise InputError(f"write {', '.join(words[:-1])} or {words[-1]}")
+        return text.lower()
+
+    return parse
+
+
+def whole_number(text: str, least: int = 0, most: int = MAX_COUNT) -> int:
+    if not re.fullmatch("[0-9]{1,10}", text) or not least <= int(text) <= most:
+        raise InputError(f"write a whole number from {least} to {most}")
+    return int(text)
+
+
+def positive_number(text: str) -> int:
+    return whole_number(text, least=1)
+
+
+def cpu_count(text: str) -> int:
+    return whole_number(text, 1, MAX_CPUS)
+
+
+def size(text: str) -> int:
+    """Bytes. Every unit is a power of 1024, as it is for the kernel."""
+    match = _SIZE.fullmatch(text.lower())
+    if not match:
+        raise InputError("write a size with its unit, such as 512M, 16G or 1048576kB")
+    return int(Fraction(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+
+
+def page_size(text: str) -> int:
+    found = size(text) if _SIZE.fullmatch(text.lower()) else 0
+    if found.bit_length() < 17 or found & (found - 1):
+        raise InputError("write a hugepage size, such as 2M or 1G")
+    return found
+
+
+def format_size(amount: int) -> str:
+    """Exact where a unit divides it, else to one decimal."""
+    for shift, unit in ((40, "T"), (30, "G"), (20, "M"), (10, "K")):
+        if amount >> shift:
+            return f"{amount / (1 << shift):.1f}".removesuffix(".0") + unit
+    return f"{amount}B" if amount else "0"
+
+
+@dataclass(frozen=True)
+class Amount:
+    """An amount of memory. Only one of the fields is set."""
+
+    pages: int = 0
+    size: int = 0
+    share: Fraction = Fraction(0)
+
+    def in_bytes(self, total: int, page: int = 0) -> int:
+        return self.pages * page + self.size + int(self.share * total)
+
+
+def memory_amount(text: str) -> Amount:
+    if _SIZE.fullmatch(text.lower()):
+        return Amount(size=size(text))
+    match = _SHARE.fullmatch(text)
+    if not match or Fraction(match[1]) >= 100:
+        raise InputError("write a size (16G) or a share below 100% (80%)")
+    return Amount(share=Fraction(match[1]) / 100)
+
+
+def page_amount(text: str) -> Amount:
+    try:
+        return Amount(pages=whole_number(text)) if text.isdecimal() else memory_amount(text)
+    except InputError:
+        raise InputError("write pages (16), a size (16G) or a share below 100% (80%)") from None
