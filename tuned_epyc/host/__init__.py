@@ -1,0 +1,1 @@
+"""The running system. Every write to the kernel is in this package."""

@@ -1,0 +1,70 @@
+"""Reads the cgroup v2 tree."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tuned_epyc.host.system import Host
+from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.machine.cpuset import CpuSet
+from tuned_epyc.machine.tree import Tree
+from tuned_epyc.policy.settings import POOLS_SLICE
+
+ROOT = "/sys/fs/cgroup"
+POOLS = f"{ROOT}/{POOLS_SLICE}"
+
+
+class Group(NamedTuple):
+    folder: str
+    cpus: CpuSet  # What its threads may use.
+
+
+def has_slices(host: Host) -> bool:
+    return Systemd(host).is_running and "cpuset" in host.get(f"{ROOT}/cgroup.controllers").split()
+
+
+def keeps_pins(tree: Tree) -> bool:
+    """Before Linux 6.2 a cpuset change erases each thread's own affinity. This file is newer."""
+    return tree.exists(f"{ROOT}/cpuset.cpus.isolated")
+
+
+def has_safe_partitions(host: Host) -> bool:
+    """Linux 5.10 moves per-CPU kernel threads out of a partition, which breaks them."""
+    return keeps_pins(host) or host.kernel_is_at_least(6, 1)
+
+
+def folder_of(unit: str) -> str:
+    """For a top-level unit or a pool."""
+    return f"{POOLS if unit.startswith('epyc-') else ROOT}/{unit}"
+
+
+def is_populated(tree: Tree, folder: str) -> bool:
+    return "populated 1" in tree.get(f"{folder}/cgroup.events")
+
+
+def children(tree: Tree, folder: str) -> list[str]:
+    try:
+        with os.scandir(tree.path(folder)) as entries:
+            return sorted(entry.name for entry in entries if entry.is_dir())
+    except OSError:
+        return []
+
+
+def walk(tree: Tree, skip: str = "") -> Iterator[Group]:
+    """Every cgroup that has threads in or below it."""
+    pending = [Group(ROOT, frozenset())]
+    while pending:
+        folder, inherited = pending.pop()
+        cpus = tree.cpus(f"{folder}/cpuset.cpus.effective") or inherited
+        yield Group(folder, cpus)
+        below = (f"{folder}/{name}" for name in children(tree, folder))
+        pending += [Group(sub, cpus) for sub in below if sub != skip and is_populated(tree, sub)]
+
+
+def affinities(host: Host, group: Group) -> Iterator[tuple[int, CpuSet]]:
+    for thread in map(int, host.get(f"{group.folder}/cgroup.threads").split()):
+        with contextlib.suppress(ProcessLookupError):
+            yield thread, host.affinity(thread)

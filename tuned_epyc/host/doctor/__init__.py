@@ -1,0 +1,1 @@
+"""Finds what on a host works against the tuning. It only reads."""

@@ -1,0 +1,83 @@
+"""What each check is given, and what it gives back."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine.model import Machine
+from tuned_epyc.machine.tree import CPU_FOLDER
+from tuned_epyc.policy.plan import Layout, Plan
+
+
+class Advice(NamedTuple):
+    id: str
+    summary: str
+    evidence: str
+    remedy: str
+
+
+@dataclass
+class Exam:
+    host: Host
+    machine: Machine
+    plan: Plan | None
+    cpu_options: Mapping[str, str]  # What the active profile asks of the stock [cpu] plugin.
+    seconds: float  # How long counters are watched.
+    unread: list[str] = field(default_factory=list)
+
+    @cached_property
+    def cmdline(self) -> list[str]:
+        return self.host.get("/proc/cmdline").split()
+
+    @property
+    def isolating_layout(self) -> Layout | None:
+        return self.plan.layout if self.plan and self.plan.layout.pools else None
+
+    @cached_property
+    def rise(self) -> Counter[str]:
+        """How far each counter rose while it was watched."""
+        before = self._counters()
+        time.sleep(self.seconds)
+        return self._counters() - before
+
+    def _counters(self) -> Counter[str]:
+        pairs = (line.split() for line in self.host.get("/proc/vmstat").splitlines())
+        counters = Counter({name: int(value) for name, value in pairs})
+        for state in self.deep_idle_states:
+            counters["deep_idle"] += int(self.host.get(f"{state}/usage") or 0)
+        return counters
+
+    @cached_property
+    def deep_idle_states(self) -> list[str]:
+        """State 0 polls, and state 1 only halts."""
+        folders = (f"{CPU_FOLDER}/cpu{cpu}/cpuidle" for cpu in sorted(self.machine.cpus))
+        return [f"{f}/state{n}" for f in folders for n in self.host.numbered(f, "state") if n > 1]
+
+    def read(self, path: str) -> str:
+        """Notes what an ordinary user may not read."""
+        try:
+            return self.host.read(path)
+        except PermissionError:
+            self.unread.append(path)
+        except OSError:
+            pass
+        return ""
+
+    def config_files(self, folder: str, suffix: str) -> list[str]:
+        """In systemd's order. A file hides those of its name in the later folders."""
+        bases = ("/usr/lib", "/usr/local/lib", "/run", "/etc")
+        found = {n: f"{b}/{folder}/{n}" for b in bases for n in self.host.entries(f"{b}/{folder}")}
+        return [path for name, path in sorted(found.items()) if name.endswith(suffix)]
+
+    def assignments(self, paths: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+        """The file, name and value of each name=value line."""
+        for path in paths:
+            for name, value in re.findall(r"(?m)^[ \t]*-?([\w./]+)[ \t]*=(.*)$", self.read(path)):
+                yield path, name, value.strip()

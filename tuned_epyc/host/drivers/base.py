@@ -1,0 +1,137 @@
+"""What every driver does: journal, write, check and restore."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from tuned_epyc.errors import HostError
+from tuned_epyc.host.journal import Journal, JournalError
+from tuned_epyc.host.system import Host
+from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.machine.cpuset import CpuSet
+from tuned_epyc.machine.sysfs import online_cpus
+from tuned_epyc.policy.plan import Remark
+from tuned_epyc.policy.settings import Setting
+
+S = TypeVar("S", bound=Setting)
+
+
+class State(enum.Enum):
+    OK = "ok"
+    DRIFT = "drift"
+    FIXED = "fixed"  # The kernel will not move it.
+    REBOOT = "reboot"
+    UNREADABLE = "unreadable"
+
+
+class Finding(NamedTuple):
+    setting: Setting
+    state: State
+    actual: str
+    cause: str = ""
+
+    @classmethod
+    def of(cls, setting: Setting, holds: bool, actual: object, cause: str = "") -> Finding:
+        return cls(setting, State.OK if holds else State.DRIFT, str(actual), "" if holds else cause)
+
+    def __str__(self) -> str:
+        cause = f" ({self.cause})" if self.cause else ""
+        return f"{self.setting.label}: wanted {self.setting.wanted}, actual {self.actual}{cause}"
+
+    @property
+    def passes(self) -> bool:
+        return self.state in (State.OK, State.FIXED)
+
+
+class Context:
+    """What the drivers share during one apply, check or rollback."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.journal = Journal(host)
+        self.systemd = Systemd(host)
+        self.notes: list[Remark] = []
+
+    @cached_property
+    def online(self) -> CpuSet:
+        return online_cpus(self.host)
+
+
+class Driver(Generic[S]):
+    """A subclass gives snapshot, write, restore and check."""
+
+    name: ClassVar[str]  # Its part of the journal. Stored journals depend on it.
+    handles: ClassVar[tuple[type[Setting], ...]]
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.host = context.host
+        self.journal = context.journal
+
+    def snapshot(self, setting: S) -> Any:
+        """What restore will need, as JSON values."""
+        raise NotImplementedError
+
+    def write(self, setting: S) -> S | None:
+        """Makes it true, unless it is. Returns an amended setting if the kernel forced one."""
+        raise NotImplementedError
+
+    def restore(self, key: str, original: Any) -> None:
+        """Must be safe to repeat, and safe when the write never happened."""
+        raise NotImplementedError
+
+    def check(self, setting: S) -> Finding:
+        """Never writes."""
+        raise NotImplementedError
+
+    def apply(self, settings: Sequence[S]) -> list[S]:
+        """Returns the settings that write amended."""
+        originals = {}
+        for setting in settings:
+            if setting.key not in self.originals:
+                with self.attempt(setting.section, f"read {setting.label}"):
+                    originals[setting.key] = self.snapshot(setting)
+        self.journal.remember(self.name, originals)
+        amended = []
+        for setting in settings:
+            if setting.key in self.originals:
+                with self.attempt(setting.section, f"set {setting.label} to {setting.wanted}"):
+                    amended.append(self.write(setting))
+        return [setting for setting in amended if setting]
+
+    def release(self, kept: Sequence[S]) -> None:
+        """Restores what the journal holds and these settings do not need."""
+        restored = []
+        for key, original in self.stale(kept).items():
+            with self.attempt("rollback", f"restore {key}"):
+                self.restore(key, original)
+                restored.append(key)
+        self.journal.forget(self.name, restored)
+
+    def finish(self) -> None:
+        """Runs after every driver has released and applied."""
+
+    @property
+    def originals(self) -> Mapping[str, Any]:
+        return self.journal.of(self.name)
+
+    def stale(self, kept: Sequence[S]) -> dict[str, Any]:
+        keys = {setting.key for setting in kept}
+        return {key: value for key, value in self.originals.items() if key not in keys}
+
+    def note(self, section: str, message: str) -> None:
+        self.context.notes.append(Remark(section, message))
+
+    @contextmanager
+    def attempt(self, section: str, what: str) -> Iterator[None]:
+        """One refusal does not stop the rest. check reports what it leaves wrong."""
+        try:
+            yield
+        except JournalError:
+            raise
+        except (OSError, HostError) as error:
+            self.note(section, f"cannot {what}: {getattr(error, 'strerror', None) or error}")

@@ -1,0 +1,88 @@
+"""Settings that are one kernel file each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tuned_epyc.errors import HostError
+from tuned_epyc.host.drivers.base import Driver, Finding, State
+from tuned_epyc.machine import cpuset
+from tuned_epyc.policy.settings import BootArguments, CpuMask, Knob
+
+
+class KnobDriver(Driver[Knob]):
+    name = "knobs"
+    handles = (Knob,)
+
+    def snapshot(self, setting: Knob) -> dict[str, Any] | None:
+        path = self._path(setting)
+        if path:
+            value = int(self.host.read(path)) & ~setting.foreign_bits
+            return {"path": path, "value": value, "foreign_bits": setting.foreign_bits}
+        if setting.optional:
+            return None
+        raise HostError(f"this kernel has no {' or '.join(setting.paths)}")
+
+    def write(self, setting: Knob) -> None:
+        if path := self._path(setting):
+            self._set(path, setting.value, setting.foreign_bits)
+
+    def restore(self, key: str, original: dict[str, Any] | None) -> None:
+        if original:
+            self._set(**original)
+
+    def check(self, setting: Knob) -> Finding:
+        if not (path := self._path(setting)):
+            return Finding.of(setting, setting.optional, "absent", "this kernel does not have it")
+        actual = int(self.host.read(path))
+        return Finding.of(setting, actual & ~setting.foreign_bits == setting.value, actual)
+
+    def _path(self, setting: Knob) -> str | None:
+        for path in setting.paths:
+            try:
+                self.host.read(path)  # Unlike exists, it tells absent from forbidden.
+            except FileNotFoundError:
+                continue
+            return path
+        return None
+
+    def _set(self, path: str, value: int, foreign_bits: int) -> None:
+        actual = int(self.host.read(path))
+        if (wanted := actual & foreign_bits | value) != actual:
+            self.host.write(path, wanted)
+
+
+class MaskDriver(Driver[CpuMask]):
+    name = "masks"
+    handles = (CpuMask,)
+
+    def snapshot(self, setting: CpuMask) -> str:
+        return self.host.read(setting.path)
+
+    def write(self, setting: CpuMask) -> None:
+        if not self.check(setting).passes:
+            self.host.write(setting.path, cpuset.mask(setting.cpus))
+
+    def restore(self, key: str, original: str) -> None:
+        if self.host.read(key) != original:
+            self.host.write(key, original)
+
+    def check(self, setting: CpuMask) -> Finding:
+        actual = cpuset.parse_mask(self.host.read(setting.path))
+        holds = actual & self.context.online == setting.cpus & self.context.online
+        return Finding.of(setting, holds, cpuset.pack(actual))
+
+
+class BootDriver(Driver[BootArguments]):
+    name = "boot"
+    handles = (BootArguments,)
+
+    def apply(self, settings: object) -> list[BootArguments]:
+        return []
+
+    def check(self, setting: BootArguments) -> Finding:
+        booted = self.host.read("/proc/cmdline").split()
+        present = " ".join(word for word in setting.words if word in booted)
+        if missing := " ".join(word for word in setting.words if word not in booted):
+            return Finding(setting, State.REBOOT, present or "none", f"booted without {missing}")
+        return Finding(setting, State.OK, present)

@@ -1,0 +1,123 @@
+"""The affinity of device interrupts."""
+
+from __future__ import annotations
+
+import errno
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from tuned_epyc.errors import HostError
+from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
+from tuned_epyc.host.drivers.files import MaskDriver
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.source import read_machine
+from tuned_epyc.policy.partition import DEFAULT_IRQ_MASK
+from tuned_epyc.policy.settings import Route
+
+# How the kernel refuses a managed IRQ: EIO before Linux 6.12, then EPERM or a read-only file.
+_MANAGED = (errno.EIO, errno.EPERM, errno.EACCES)
+
+
+class IrqDriver(Driver[Route]):
+    name = "irqs"
+    handles = (Route,)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._full: set[int] = set()
+        self._overflow = Counter[int]()
+
+    def apply(self, settings: Sequence[Route]) -> list[Route]:
+        return super().apply([route for route in settings if not route.managed])
+
+    def snapshot(self, setting: Route) -> str:
+        """An IRQ that was born under our default mask would have had the original default."""
+        actual = self._requested(setting.irq)
+        if steered := self.journal.of(MaskDriver.name).get(DEFAULT_IRQ_MASK):
+            ours, original = self._default, cpuset.parse_mask(steered)
+            if actual == ours:
+                return pack(original)
+            if actual == ours & setting.local:
+                return pack(original & setting.local or original)
+        return pack(actual)
+
+    def write(self, setting: Route) -> Route:
+        route = setting
+        try:
+            if self._requested(route.irq) != route.cpus:
+                route = self._write_where_it_fits(route)
+            elif route.pending_at >= 0:
+                return route
+        except OSError as error:
+            if error.errno not in _MANAGED:
+                raise
+            return replace(route, managed=True)
+        return replace(route, pending_at=self._count(route.irq) if self._strays(route) else -1)
+
+    def restore(self, key: str, original: str) -> None:
+        if key in self._numbers:
+            irq, cpus = self._numbers[key], cpuset.parse(original)
+            try:
+                if self._requested(irq) != cpus:
+                    self._set(irq, cpus if cpus & self.context.online else self.context.online)
+            except OSError as error:
+                if error.errno not in (*_MANAGED, errno.ENOENT):
+                    raise
+
+    def check(self, setting: Route) -> Finding:
+        actual = self._requested(setting.irq)
+        if setting.managed:
+            return Finding(setting, State.FIXED, pack(actual), "the kernel manages its affinity")
+        if actual & self.context.online != setting.cpus & self.context.online:
+            return Finding.of(setting, False, pack(actual))
+        # Without interrupt remapping a move waits for the next interrupt, which still arrives on
+        # the old CPU. Only a later one proves that the kernel chose another CPU.
+        strays = self._strays(setting)
+        if strays and self._count(setting.irq) > max(setting.pending_at, 0) + 1:
+            cause = f"the kernel delivers it outside {pack(actual)}, which may have no free vector"
+            return Finding.of(setting, False, pack(strays), cause)
+        return Finding(setting, State.OK, pack(actual))
+
+    def _write_where_it_fits(self, route: Route) -> Route:
+        cpus = route.cpus
+        while True:
+            try:
+                self._set(route.irq, cpus)
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+            else:
+                return replace(route, cpus=cpus)
+            self._full |= cpus
+            if not (others := route.allowed - self._full):
+                raise HostError(f"CPUs {pack(route.allowed)} have no free vector; allow more CPUs")
+            cpu = min(others, key=lambda cpu: (self._overflow[cpu], cpu))
+            self._overflow[cpu] += 1
+            cpus = frozenset([cpu])
+
+    def _set(self, irq: int, cpus: CpuSet) -> None:
+        self.host.write(f"/proc/irq/{irq}/smp_affinity_list", pack(cpus))
+
+    def _requested(self, irq: int) -> CpuSet:
+        return cpuset.parse(self.host.read(f"/proc/irq/{irq}/smp_affinity_list"))
+
+    def _strays(self, route: Route) -> CpuSet:
+        return self.host.cpus(f"/proc/irq/{route.irq}/effective_affinity_list") - route.cpus
+
+    def _count(self, irq: int) -> int:
+        return sum(
+            map(int, (self.host.get(f"/sys/kernel/irq/{irq}/per_cpu_count") or "0").split(","))
+        )
+
+    @cached_property
+    def _default(self) -> CpuSet:
+        return cpuset.parse_mask(self.host.read(DEFAULT_IRQ_MASK))
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        """Today's number of each vector."""
+        devices = read_machine(self.host).devices
+        return {Route.key_of(d.address, irq.vector): irq.number for d in devices for irq in d.irqs}

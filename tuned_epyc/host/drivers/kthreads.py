@@ -1,0 +1,77 @@
+"""Moves the kernel's own threads to housekeeping."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from tuned_epyc.errors import some
+from tuned_epyc.host import tasks
+from tuned_epyc.host.drivers.base import Driver, Finding
+from tuned_epyc.host.tasks import Task
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.cpuset import CpuSet, pack, union
+from tuned_epyc.machine.tree import NODE_FOLDER
+from tuned_epyc.policy.settings import KernelThreads
+
+
+class KernelThreadDriver(Driver[KernelThreads]):
+    name = "kernel_threads"
+    handles = (KernelThreads,)
+
+    def apply(self, settings: Sequence[KernelThreads]) -> list[KernelThreads]:
+        for setting in settings:
+            self.move(setting, tasks.kernel_thread_ids(self.host))
+        return []
+
+    def move(self, setting: KernelThreads, ids: Iterable[int]) -> None:
+        threads = dict(self._threads(ids))
+        living = {key: cpus for key, cpus in self.originals.items() if tasks.find(self.host, key)}
+        found = {task.key: pack(cpus) for task, cpus in threads.items()}
+        self.journal.replace(self.name, {**found, **living})
+        for task, actual in threads.items():
+            # What belongs to one node, such as kswapd, stays on that node where it can.
+            wanted = cpuset.parse(self.originals[task.key]) & setting.cpus & self.context.online
+            wanted = wanted or setting.cpus
+            if actual != wanted & self.context.online:
+                with self.attempt(setting.section, f"move {task}"):
+                    self._set(task, wanted)
+
+    def release(self, kept: Sequence[KernelThreads]) -> None:
+        if not kept:
+            super().release(kept)
+
+    def restore(self, key: str, original: str) -> None:
+        if task := tasks.find(self.host, key):
+            cpus = cpuset.parse(original)
+            self._set(task, cpus if cpus & self.context.online else self.context.online)
+
+    def check(self, setting: KernelThreads) -> Finding:
+        threads = self._threads(tasks.kernel_thread_ids(self.host))
+        outside = {
+            task: cpus
+            for task, cpus in threads
+            if not cpus <= setting.cpus and not self._is_newborn(task, cpus)
+        }
+        cause = f"{some(outside)} may run outside housekeeping"
+        return Finding.of(
+            setting, not outside, pack(union(outside.values()) or setting.cpus), cause
+        )
+
+    def _is_newborn(self, task: Task, cpus: CpuSet) -> bool:
+        """The kernel starts a thread on every CPU, or on a whole node. The watcher moves it."""
+        if not self.originals or task.key in self.originals:
+            return False
+        nodes = self.host.numbered(NODE_FOLDER, "node")
+        defaults = (self.host.cpus(f"{NODE_FOLDER}/node{node}/cpulist") for node in nodes)
+        return cpus == self.context.online or cpus in defaults
+
+    def _threads(self, ids: Iterable[int]) -> Iterator[tuple[Task, CpuSet]]:
+        for thread in sorted(ids):
+            if task := tasks.movable_kernel_thread(self.host, thread):
+                with contextlib.suppress(ProcessLookupError):
+                    yield task, self.host.affinity(thread)
+
+    def _set(self, task: Task, cpus: CpuSet) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self.host.set_affinity(task.id, cpus)

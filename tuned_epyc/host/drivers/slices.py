@@ -1,0 +1,212 @@
+"""The pools' slices, and the confinement of everything else.
+
+Confinement has two layers. AllowedCPUs= on each other top-level slice works on every kernel.
+A cpuset partition, where the kernel's is safe, also holds new slices and the root cgroup.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from tuned_epyc.errors import some
+from tuned_epyc.host import cgroups, pins, tenants
+from tuned_epyc.host.cgroups import POOLS, folder_of
+from tuned_epyc.host.drivers.base import Driver, Finding
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
+from tuned_epyc.machine.tree import CPU_FOLDER, NODE_FOLDER
+from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, CpuSetting, Slice
+
+_PARTITION = f"{POOLS}/cpuset.cpus.partition"
+# These get their limit even before they exist.
+_USUAL_UNITS = ("init.scope", "system.slice", "user.slice", "machine.slice")
+
+
+class _Limit(NamedTuple):
+    cpus: CpuSet
+    nodes: CpuSet = NO_CPUS
+
+    def drop_in(self, unit: str) -> str:
+        """An empty assignment clears what earlier files allowed."""
+        lines = [f"[{unit.rpartition('.')[2].title()}]"]
+        for name, numbers in (("AllowedCPUs", self.cpus), ("AllowedMemoryNodes", self.nodes)):
+            lines += [f"{name}=", f"{name}={pack(numbers)}"] if numbers else []
+        return "\n".join(lines)
+
+
+def _is_ours(unit: str) -> bool:
+    return unit == POOLS_SLICE or unit.startswith("epyc-")
+
+
+class SliceDriver(Driver[CpuSetting]):
+    """Takes all its settings at once. The journal has the limits that other units had."""
+
+    name = "slices"
+    handles = (Slice, Confinement)
+
+    def apply(self, settings: Sequence[CpuSetting]) -> list[CpuSetting]:
+        if settings:
+            with self.attempt(settings[0].section, "set up the pools"):
+                self._converge(settings)
+        return []
+
+    def _converge(self, settings: Sequence[CpuSetting]) -> None:
+        systemd, confinement = self.context.systemd, _confinement(settings)
+        limits = {s.name: _Limit(s.cpus, s.nodes) for s in settings if isinstance(s, Slice)}
+        pools = list(limits)
+        others = self._other_units() if confinement else []
+        new = [unit for unit in others if unit not in self.originals]
+        self.journal.remember(self.name, {**dict.fromkeys(pools), **systemd.cpusets(new)})
+        if confinement:
+            limits.update({unit: self._outside_limit(unit, confinement) for unit in others})
+        outdated = [
+            u for u, limit in limits.items() if not systemd.has_drop_in(u, limit.drop_in(u))
+        ]
+        holds = not outdated and all(self.check(setting).passes for setting in settings)
+        if holds and not self.journal.of(pins.JOURNAL_PART):
+            return
+        if confinement and outdated:
+            self._name_tenants(confinement)
+        with pins.kept(self.host, self.journal):
+            if holds:
+                return
+            for unit, limit in limits.items():
+                systemd.set_drop_in(unit, limit.drop_in(unit))
+            systemd.reload_if_needed()
+            self.host.systemctl("start", "--", *pools)
+            for unit, limit in limits.items():
+                self._set_cpuset(unit, cpus=pack(limit.cpus), mems=pack(limit.nodes))
+            is_partition = self.host.get(_PARTITION) == "root"
+            if confinement and cgroups.has_safe_partitions(self.host) and not is_partition:
+                self._dissolve_partition()  # An invalid one does not heal.
+                self.host.write(_PARTITION, "root")
+        for finding in map(self.check, settings):
+            if not finding.passes:
+                self.note(finding.setting.section, f"{finding.setting.label}: {finding.cause}")
+
+    def release(self, kept: Sequence[CpuSetting]) -> None:
+        confinement = _confinement(kept)
+        stale = [unit for unit in self.stale(kept) if _is_ours(unit) or not confinement]
+        pool_cpus = next((s.cpus for s in kept if s.name == POOLS_SLICE), None)
+        must_dissolve = self.host.get(_PARTITION) not in ("", "member") and (
+            not confinement or self.host.cpus(f"{POOLS}/cpuset.cpus") != pool_cpus
+        )
+        if not self.originals or not (stale or must_dissolve):
+            return
+        with self.attempt("rollback", "undo the slices"):
+            with pins.kept(self.host, self.journal):
+                if must_dissolve:
+                    self._dissolve_partition()
+                systemd = self.context.systemd
+                for unit in stale:
+                    systemd.remove_drop_in(unit)
+                systemd.reload_if_needed()
+                limited = [u for u in stale if self.host.get(f"{folder_of(u)}/cpuset.cpus")]
+                for unit, own in systemd.cpusets(limited).items():
+                    self._set_cpuset(unit, **own)
+                self._retire([unit for unit in stale if _is_ours(unit)])
+            if not kept:
+                self.journal.forget(pins.JOURNAL_PART, self.journal.of(pins.JOURNAL_PART))
+            self.journal.forget(self.name, stale)
+
+    def check(self, setting: CpuSetting) -> Finding:
+        if isinstance(setting, Slice):
+            return self._check_slice(setting)
+        causes = [*self._partition_faults(), *self._limit_faults(setting)]
+        if intruders := list(islice(tenants.outsiders(self.host, setting.cpus), 1000)):
+            causes.append(f"on pool CPUs: {some(intruders, 4)}")
+        actual = "not confined" if causes else pack(setting.cpus)
+        return Finding.of(setting, not causes, actual, "; ".join(causes))
+
+    def _check_slice(self, setting: Slice) -> Finding:
+        folder = folder_of(setting.name)
+        if not self.host.exists(f"{folder}/cpuset.cpus"):
+            return Finding.of(setting, False, "absent", "it is not running, or has no cpuset")
+        asked, cpus, nodes = (
+            self.host.cpus(f"{folder}/cpuset.{name}")
+            for name in ("cpus", "cpus.effective", "mems.effective")
+        )
+        if asked != setting.cpus:
+            return Finding.of(setting, False, pack(asked) or "all", "its AllowedCPUs= was changed")
+        if cpus != setting.cpus & self.context.online:
+            return Finding.of(setting, False, pack(cpus), "the kernel gives it other CPUs")
+        if setting.nodes and nodes != setting.nodes:
+            return Finding.of(setting, False, f"memory of nodes {pack(nodes)}", "it is not bound")
+        return Finding.of(setting, True, setting.wanted)
+
+    def _partition_faults(self) -> Iterator[str]:
+        state = self.host.get(_PARTITION)
+        if cgroups.has_safe_partitions(self.host) and state != "root":
+            pool_cpus = self.host.cpus(f"{POOLS}/cpuset.cpus")
+            names = (
+                name for name in cgroups.children(self.host, cgroups.ROOT) if name != POOLS_SLICE
+            )
+            rivals = [
+                n for n in names if self.host.cpus(f"{cgroups.ROOT}/{n}/cpuset.cpus") & pool_cpus
+            ]
+            overlap = f", and pool CPUs are in the cpuset of {some(rivals)}" if rivals else ""
+            yield f"the cpuset partition is {state or 'absent'}{overlap}"
+
+    def _limit_faults(self, confinement: CpuSetting) -> Iterator[str]:
+        for unit in self.originals:
+            if not _is_ours(unit) and self.host.exists(folder_of(unit)):
+                actual = self.host.cpus(f"{folder_of(unit)}/cpuset.cpus")
+                wanted = self._outside_limit(unit, confinement).cpus
+                if actual != wanted:
+                    yield f"{unit} has CPUs {pack(actual) or 'all'}, not {pack(wanted)}"
+
+    def _other_units(self) -> list[str]:
+        running = (
+            name for name in cgroups.children(self.host, cgroups.ROOT) if name.endswith(".slice")
+        )
+        # systemd puts "_" before a few names. The partition holds those.
+        units = {*_USUAL_UNITS, *running, *self.originals}
+        return sorted(unit for unit in units if not _is_ours(unit) and not unit.startswith("_"))
+
+    def _outside_limit(self, unit: str, confinement: CpuSetting) -> _Limit:
+        """An administrator's narrower limit still counts."""
+        own = cpuset.parse(self.originals[unit]["cpus"])
+        return _Limit(own & confinement.cpus or confinement.cpus)
+
+    def _name_tenants(self, confinement: Confinement) -> None:
+        where = f"confined to CPUs {pack(confinement.cpus)}"
+        if managers := tenants.managers(self.host):
+            self.note(
+                confinement.section, f"{where}, though they place work themselves: {some(managers)}"
+            )
+        if pinned := list(tenants.outsiders(self.host, confinement.cpus, pinned=True)):
+            self.note(confinement.section, f"{where}, though pinned to pool CPUs: {some(pinned)}")
+
+    def _dissolve_partition(self) -> None:
+        if self.host.get(_PARTITION) != "member":
+            self.host.write(_PARTITION, "member")
+
+    def _set_cpuset(self, unit: str, cpus: str, mems: str) -> None:
+        """Writes what systemd's configuration now says.
+
+        A reload does not always: systemd 257 keeps a running slice's old cpuset, and the kernel
+        lets no version empty one. So no limit is written as everything.
+        """
+        values = {"cpus": (cpus, f"{CPU_FOLDER}/possible")}
+        if _is_ours(unit):
+            values["mems"] = mems, f"{NODE_FOLDER}/has_memory"
+        for kind, (wanted, everything) in values.items():
+            path = f"{folder_of(unit)}/cpuset.{kind}"
+            with contextlib.suppress(FileNotFoundError):
+                if self.host.read(path) != wanted:
+                    self.host.write(path, wanted or self.host.get(everything))
+
+    def _retire(self, units: list[str]) -> None:
+        """A plain stop would end the services that use a slice, even idle ones."""
+        folders = {unit: folder_of(unit) for unit in units if self.host.exists(folder_of(unit))}
+        if empty := [
+            u for u, folder in folders.items() if not cgroups.is_populated(self.host, folder)
+        ]:
+            self.host.systemctl("stop", "--job-mode=ignore-dependencies", "--", *empty)
+
+
+def _confinement(settings: Sequence[CpuSetting]) -> Confinement | None:
+    return next((setting for setting in settings if isinstance(setting, Confinement)), None)

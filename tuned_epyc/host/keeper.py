@@ -1,0 +1,120 @@
+"""Applies a profile's sections, and keeps them true while the server changes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from tuned_epyc.errors import HostError
+from tuned_epyc.host import applied, tasks, tuner
+from tuned_epyc.host.drivers.base import Finding
+from tuned_epyc.host.events import Changes, Watcher
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine.source import read_machine
+from tuned_epyc.policy import planner
+from tuned_epyc.policy.plan import Plan, Remark, Section
+from tuned_epyc.policy.settings import Confinement, KernelThreads, Route, Setting, Slice
+
+
+class Keeper:
+    def __init__(
+        self, host: Host, profile: str, sections: Sequence[Section], say: Callable[[Remark], None]
+    ) -> None:
+        self._host, self._sections, self._say = host, sections, say
+        self._lock = threading.Lock()
+        self._watcher: Watcher | None = None
+        self._said: set[Remark] = set()
+        self._look()
+        self._known_cpus = self._machine.cpus
+        self._thread_ids = tasks.kernel_thread_ids(host)
+        self.plan = planner.make_plan(profile, sections, self._machine, tuner.gather_facts(host))
+
+    def watch(self) -> None:
+        """Call it before apply, so that nothing in between is missed."""
+        self._watcher = Watcher(self._host, self._on_changes)
+
+    def apply(self, problems: Iterable[Remark] = ()) -> None:
+        with self._lock:
+            self._apply(replace(self.plan, problems=(*self.plan.problems, *problems)))
+        if self._watcher:
+            self._watcher.start()
+
+    def verify(self) -> tuple[list[Finding], Sequence[Remark]]:
+        if watcher := self._watcher:
+            watcher.settle()
+        with self._lock:
+            try:
+                return tuner.check(self._host, self.plan.settings), self.plan.problems
+            except HostError as error:
+                return [], [Remark("journal", str(error))]
+
+    def stop(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher:
+            watcher.stop()
+
+    def refresh(self, changes: Changes) -> None:
+        with self._lock:
+            # After tuned-epyc restore there is nothing to keep.
+            if not self._host.exists(applied.PLAN):
+                return
+            if changes.devices or changes.cpus or self._list_irqs() != self._irqs:
+                self._follow_hardware(changes)
+            for setting in self._kernel_threads:
+                self._adopt_threads(setting)
+
+    def _on_changes(self, changes: Changes) -> None:
+        try:
+            self.refresh(changes)
+        except Exception as error:  # noqa: BLE001 - The watcher must outlive any one event.
+            self._report([Remark("hotplug", f"cannot follow a change: {error!r}")])
+
+    def _list_irqs(self) -> list[str]:
+        return self._host.entries("/proc/irq")
+
+    def _look(self) -> None:
+        self._irqs = self._list_irqs()
+        self._machine = read_machine(self._host)
+
+    def _follow_hardware(self, changes: Changes) -> None:
+        epochs = {device.address: device.epoch for device in self._machine.devices}
+        self._look()
+        machine = self._machine
+        if not machine.cpus <= self._known_cpus:  # The layout has no role for these CPUs yet.
+            self._known_cpus |= machine.cpus
+            facts = tuner.gather_facts(self._host)
+            self._apply(planner.make_plan(self.plan.profile, self._sections, machine, facts))
+            return
+        renewed = {d.address for d in machine.devices if epochs.get(d.address) != d.epoch}
+        before = {route.key: (route.irq, route.cpus) for route in self.plan.of(Route)}
+
+        def touch(setting: Setting) -> bool:
+            """Only what the change can have upset. An administrator's own change stays."""
+            if changes.cpus:  # The kernel and some drivers reset affinities then.
+                return isinstance(setting, (Route, KernelThreads, Slice, Confinement))
+            return isinstance(setting, Route) and (
+                setting.device in renewed or before.get(setting.key) != (setting.irq, setting.cpus)
+            )
+
+        plan = planner.reroute(self.plan, self._sections, machine)
+        if plan != self.plan or renewed or changes.cpus:
+            self._apply(plan, touch)
+
+    def _adopt_threads(self, setting: KernelThreads) -> None:
+        ids = tasks.kernel_thread_ids(self._host)
+        born, self._thread_ids = ids - self._thread_ids, ids
+        if movable := [n for n in born if tasks.movable_kernel_thread(self._host, n)]:
+            self._report(tuner.move_kernel_threads(self._host, setting, movable))
+
+    def _apply(self, plan: Plan, touch: Callable[[Setting], bool] = lambda _: True) -> None:
+        self.plan, notes = tuner.apply(self._host, plan, touch)
+        self._kernel_threads = self.plan.of(KernelThreads)
+        self._report([*self.plan.problems, *self.plan.notes, *notes])
+
+    def _report(self, remarks: Sequence[Remark]) -> None:
+        """Says what is new."""
+        for remark in remarks:
+            if remark not in self._said:
+                self._say(remark)
+        self._said = set(remarks)

@@ -1,0 +1,37 @@
+"""The domains that libvirt has, read from its files so that no daemon need run."""
+
+from __future__ import annotations
+
+import os
+from xml.etree.ElementTree import Element
+
+from tuned_epyc.errors import InputError, quote
+from tuned_epyc.machine import xmlfile
+from tuned_epyc.machine.tree import Tree
+from tuned_epyc.policy import domainxml
+from tuned_epyc.policy.guests import Claim
+
+_DEFINED, _RUNNING = "/etc/libvirt/qemu", "/run/libvirt/qemu"
+
+
+def read_domain(path: str) -> Element:
+    try:
+        root = xmlfile.parse(xmlfile.read(path))
+        domain = root.find("domain") if root.tag == "domstatus" else root
+        if domain is None or domain.tag != "domain":
+            raise InputError("it is no libvirt domain; write one with virsh dumpxml")
+        domainxml.claim_of(domain)
+    except InputError as error:
+        raise InputError(f"cannot read the domain {quote(path)}: {error}") from None
+    return domain
+
+
+def claims(tree: Tree) -> list[Claim]:
+    """Raises PermissionError for an ordinary user, where libvirt has domains."""
+    found = {}
+    for folder in (_DEFINED, _RUNNING):
+        for name in sorted(os.listdir(tree.path(folder))) if tree.exists(folder) else ():
+            if name.endswith(".xml"):
+                domain = read_domain(tree.path(f"{folder}/{name}"))
+                found[name] = domainxml.claim_of(domain, is_running=folder == _RUNNING)
+    return list(found.values())

@@ -1,0 +1,61 @@
+"""Keeps the affinity that threads were given by their owners, on kernels that erase it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from tuned_epyc.host import cgroups, tasks
+from tuned_epyc.host.journal import Journal, JournalError
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.cpuset import CpuSet, pack
+
+JOURNAL_PART = "pins"
+
+
+@contextlib.contextmanager
+def kept(host: Host, journal: Journal) -> Iterator[None]:
+    """Around a change of cpusets. A pin that it cuts short stays in the journal, to come back."""
+    if cgroups.keeps_pins(host):
+        yield
+        return
+    pins = _scan(host, journal)
+    with contextlib.suppress(JournalError):  # A full disk must not stop a rollback.
+        journal.replace(JOURNAL_PART, {key: pack(cpus) for key, cpus in pins.items()})
+    try:
+        yield
+    finally:
+        allowed = {
+            thread: group.cpus
+            for group in (cgroups.walk(host) if pins else ())
+            for thread in host.get(f"{group.folder}/cgroup.threads").split()
+        }
+        whole = []
+        for key, cpus in pins.items():
+            if task := tasks.find(host, key):
+                with contextlib.suppress(OSError):  # It has ended, or none of its CPUs is allowed.
+                    host.set_affinity(task.id, cpus)
+            if not task or cpus < allowed.get(str(task.id), cpuset.NO_CPUS):
+                whole.append(key)
+        journal.forget(JOURNAL_PART, whole)
+
+
+def _scan(host: Host, journal: Journal) -> dict[str, CpuSet]:
+    earlier = journal.of(JOURNAL_PART)
+    watched = {int(key.split()[0]) for key in earlier}
+    pins = {}
+    for group in cgroups.walk(host):
+        for thread, cpus in cgroups.affinities(host, group):
+            if cpus == group.cpus and thread not in watched:
+                continue
+            task = tasks.read(host, thread)
+            if not task or not task.is_movable:
+                continue
+            before = cpuset.parse(earlier.get(task.key, ""))
+            # Anything but what the kernel made of the earlier pin is its owner's new choice.
+            if before and cpus in (before & group.cpus, group.cpus):
+                pins[task.key] = before
+            elif cpus != group.cpus:
+                pins[task.key] = cpus
+    return pins

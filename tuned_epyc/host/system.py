@@ -1,0 +1,82 @@
+"""The few ways in which we change a host. Tests put a fake kernel behind them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+from collections.abc import Iterable
+
+from tuned_epyc.errors import HostError
+from tuned_epyc.machine.cpuset import CpuSet
+from tuned_epyc.machine.tree import Tree
+
+# TuneD's clients give up on a D-Bus call after 40 seconds.
+_SYSTEMCTL_SECONDS = 30
+
+
+class Host(Tree):
+    def write(self, name: str, value: object) -> None:
+        """One write to a kernel file, so that the kernel's errno comes straight back."""
+        descriptor = os.open(self.path(name), os.O_WRONLY)
+        try:
+            os.write(descriptor, f"{value}\n".encode())
+        finally:
+            os.close(descriptor)
+
+    def save(self, name: str, text: str) -> None:
+        """Replaces an ordinary file at one stroke. Only root can write it, whatever the umask."""
+        path = self.path(name)
+        self.make_folder(os.path.dirname(name))
+        try:
+            with open(f"{path}.new", "w", opener=_for_owner) as file:
+                file.write(text)
+            os.chmod(f"{path}.new", 0o644)
+            os.replace(f"{path}.new", path)
+        except OSError:
+            self.remove(f"{name}.new")
+            raise
+
+    def make_folder(self, name: str) -> None:
+        if not self.exists(name):
+            os.makedirs(self.path(name), 0o755)
+            os.chmod(self.path(name), 0o755)
+
+    def symlink(self, name: str, target: str) -> None:
+        os.symlink(target, self.path(name))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path(name))
+
+    def remove_if_empty(self, folder: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path(folder))
+
+    def affinity(self, thread: int) -> CpuSet:
+        return frozenset(os.sched_getaffinity(thread))
+
+    def set_affinity(self, thread: int, cpus: Iterable[int]) -> None:
+        os.sched_setaffinity(thread, cpus)
+
+    def systemctl(self, *words: str) -> str:
+        command = ["systemctl", "--no-ask-password", *words]
+        try:
+            done = subprocess.run(
+                command, capture_output=True, text=True, timeout=_SYSTEMCTL_SECONDS, check=False
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise HostError(f"systemctl {words[0]} failed: {error}") from None
+        if done.returncode:
+            raise HostError(f"systemctl {' '.join(words)} failed: {done.stderr.strip()}")
+        return done.stdout
+
+    def kernel_is_at_least(self, *version: int) -> bool:
+        """Only for behaviour that no file reveals. Distributions backport."""
+        numbers = re.findall(r"\d+", self.get("/proc/sys/kernel/osrelease"))
+        return tuple(map(int, numbers[:2])) >= version
+
+
+def _for_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,69 @@
+"""Processes and threads, from /proc."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tuned_epyc.machine.tree import Tree
+
+_PF_KTHREAD = 0x00200000
+_PF_NO_SETAFFINITY = 0x04000000
+
+
+class Task(NamedTuple):
+    id: int
+    name: str
+    flags: int
+    started: int
+    last_cpu: int
+
+    def __str__(self) -> str:
+        # Any user can put a terminal's control codes into a name.
+        return f"{repr(self.name)[1:-1]} ({self.id})"
+
+    @property
+    def key(self) -> str:
+        """Ids get reused. With the start time, one stays unique."""
+        return f"{self.id} {self.started}"
+
+    @property
+    def is_kernel(self) -> bool:
+        return bool(self.flags & _PF_KTHREAD)
+
+    @property
+    def is_movable(self) -> bool:
+        return not self.flags & _PF_NO_SETAFFINITY
+
+
+def read(tree: Tree, thread: int) -> Task | None:
+    # A name may hold spaces and brackets, so the fields are counted from the last bracket.
+    head, _, tail = tree.get(f"/proc/{thread}/task/{thread}/stat").rpartition(") ")
+    if not head:
+        return None
+    fields = tail.split()
+    return Task(thread, head.partition(" (")[2], int(fields[6]), int(fields[19]), int(fields[36]))
+
+
+def find(tree: Tree, key: str) -> Task | None:
+    task = read(tree, int(key.split()[0]))
+    return task if task and task.key == key else None
+
+
+def processes_named(tree: Tree, name: str) -> list[int]:
+    return [pid for pid in tree.numbered("/proc") if tree.get(f"/proc/{pid}/comm") == name]
+
+
+def kernel_thread_ids(tree: Tree) -> set[int]:
+    """kthreadd is process 2, and starts all the others."""
+    if tree.exists(children := "/proc/2/task/2/children"):
+        return {2, *map(int, tree.get(children).split())}
+    return set(tree.numbered("/proc"))
+
+
+def movable_kernel_thread(tree: Tree, thread: int) -> Task | None:
+    """IRQ threads follow their IRQ, and vhost's belong to the cgroup of their VM."""
+    task = read(tree, thread)
+    if not task or not task.is_kernel or not task.is_movable or task.name.startswith("irq/"):
+        return None
+    cgroups = tree.get(f"/proc/{thread}/cgroup").splitlines()
+    return task if all(line.endswith(":/") for line in cgroups) else None

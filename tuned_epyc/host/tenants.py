@@ -1,0 +1,40 @@
+"""Who else uses the pools' CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tuned_epyc.host import cgroups, tasks
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine.cpuset import CpuSet, pack
+
+_MANAGERS = {
+    "machine.slice": "VMs and containers",
+    "kubepods.slice": "Kubernetes pods",
+    "kubepods": "Kubernetes pods",
+    "system.slice/slurmd.service": "Slurm's jobs",
+    "system.slice/slurmstepd.scope": "Slurm's jobs",
+}
+
+
+def managers(host: Host) -> list[str]:
+    """Those that hand out CPUs themselves, and are running."""
+    return [
+        f"{name} ({what})"
+        for name, what in _MANAGERS.items()
+        if cgroups.is_populated(host, f"{cgroups.ROOT}/{name}")
+    ]
+
+
+def outsiders(host: Host, housekeeping: CpuSet, *, pinned: bool = False) -> Iterator[str]:
+    """The user threads outside the pools that may leave housekeeping, or only the pinned ones."""
+    for group in cgroups.walk(host, skip=cgroups.POOLS):
+        if group.cpus <= housekeeping:
+            continue
+        for thread, cpus in cgroups.affinities(host, group):
+            if (pinned and cpus == group.cpus) or cpus <= housekeeping:
+                continue
+            task = tasks.read(host, thread)
+            if task and not task.is_kernel:
+                unit = group.folder.removeprefix(cgroups.ROOT) or "the root cgroup"
+                yield f"{task} in {unit} on CPUs {pack(cpus)}"
