@@ -1,0 +1,94 @@
+"""Reads and checks the variables of a profile while TuneD loads it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+from tuned import consts
+
+from tuned_epyc.errors import InputError, quote, suggestion
+from tuned_epyc.plugins import callers
+from tuned_epyc.plugins.functions import planned_machine
+from tuned_epyc.plugins.session import say
+from tuned_epyc.policy import variables
+from tuned_epyc.policy.planner import POLICIES
+
+
+def run(text: str) -> str:
+    name, _, value = text.partition(":")
+    if name in variables.VARIABLES:
+        return str(variables.VARIABLES[name].read(name, value) or "")
+    # Without this call, TuneD reads the file itself, and a wrong value still fails verify.
+    if call := callers.in_this_thread("tuned.profiles.variables", "add_from_cfg"):
+        if name == "read":
+            _read(call["cfg"])
+        else:
+            _check(call["self"].get_env())
+    return "ok"
+
+
+@cache
+def _clean_copy() -> int:
+    return os.memfd_create("tuned-epyc-variables")
+
+
+def _read(section: dict[str, str]) -> None:
+    """Points the include that follows at a clean copy of its file.
+
+    TuneD's parsers skip a whole file for one bad line, join an indented line to the one before,
+    or crash the daemon, and each version in its own way.
+    """
+    for name in section:
+        variables.real_name(name, typed=False)
+    path, found = section.get("include", ""), {}
+    try:
+        if path:
+            with open(path, encoding="utf-8-sig", opener=_without_blocking) as file:
+                text = file.read(variables.MAX_FILE_BYTES + 1)
+            found = variables.parse_file(text)
+    except FileNotFoundError:
+        if not planned_machine.get():
+            say(f"{path} is missing, so the profile's defaults apply")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, InputError) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    section["include"] = f"/proc/self/fd/{_clean_copy()}"
+    with open(section["include"], "w", encoding="utf-8") as copy:
+        copy.writelines(f"{name}={value}\n" for name, value in found.items())
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _check(defined: Mapping[str, str]) -> None:
+    for name, option in variables.VARIABLES.items():
+        option.read(name, defined.get(consts.ENV_PREFIX + name, ""))
+    if load := callers.in_this_thread("tuned.profiles.loader", "load"):
+        _check_units(load["final_profile"].units.values())
+
+
+def _check_units(units: Iterable[Any]) -> None:
+    """TuneD skips a plugin that it cannot load, and then passes verify."""
+    for unit in units:
+        priority = getattr(unit, "priority", None) or unit.options.get("priority", 0)
+        if not str(priority).removeprefix("-").isdecimal():
+            raise InputError(f"[{unit.name}] priority={quote(priority)}: write a whole number")
+        if not unit.enabled or not unit.type.lower().startswith(("epyc_", "epyc-")):
+            continue
+        if unit.type not in POLICIES:
+            hint = suggestion(unit.type.lower(), POLICIES)
+            raise InputError(f"[{unit.name}] has the unknown type {quote(unit.type)}; {hint}")
+        if not planned_machine.get():
+            try:
+                importlib.import_module(f"tuned.plugins.plugin_{unit.type}")
+            except Exception as error:  # noqa: BLE001
+                message = (
+                    f"the {unit.type} plugin does not load ({error}); install tuned-epyc again"
+                )
+                raise InputError(message) from None

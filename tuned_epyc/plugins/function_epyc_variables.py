@@ -1,0 +1,11 @@
+from tuned_epyc.plugins import checks, functions
+
+
+class epyc_variables(functions.EpycFunction):  # noqa: N801
+    """
+    Serves the epyc-base profile. `read` prepares the variables file, `check` refuses a
+    profile with a wrong variable, and `NAME:VALUE` gives that value in its plain form.
+    """
+
+    def run(self, text: str) -> str:
+        return checks.run(text)

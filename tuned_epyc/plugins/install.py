@@ -1,0 +1,132 @@
+"""Puts the plugins and profiles where TuneD looks, and takes them away. The packages use it too."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tuned_epyc.errors import HostError, InputError, some
+from tuned_epyc.host import applied, journal, tuner
+from tuned_epyc.host.system import Host
+from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.plugins import locate
+
+MANIFEST = "/var/lib/tuned-epyc/installed"
+_VARIABLES = Path("/etc/tuned")
+
+
+class Places(NamedTuple):
+    site: Path  # Holds the tuned package.
+    profiles: Sequence[Path]
+
+
+def find_places(site: str | None, profiles: Sequence[str]) -> Places:
+    """Asks this host's TuneD for what is not given."""
+    if not profiles:
+        locate.make_importable()
+        profiles = locate.profile_folders()[:1]
+    return Places(Path(site) if site else locate.daemon_package().parent, [*map(Path, profiles)])
+
+
+def _copies(places: Places, root: Path) -> Iterator[tuple[Path, Path]]:
+    """Each source, and where it goes."""
+    # The daemon runs as root, so it gets its own copy, never a link into someone's environment.
+    library = places.site / locate.PACKAGE.name
+    if _under(root, library).resolve() != locate.PACKAGE.resolve():
+        for source in sorted(locate.PACKAGE.rglob("*.py")):
+            yield source, library / source.relative_to(locate.PACKAGE)
+        for source in sorted(locate.bundled_profiles().glob("*/*.conf")):
+            yield source, library / "profiles" / source.parent.name / source.name
+    for kind, folder in (("plugin", "plugins"), ("function", "profiles/functions")):
+        for source in sorted(locate.PACKAGE.glob(f"plugins/{kind}_*.py")):
+            yield source, places.site / "tuned" / folder / source.name
+    for source in sorted(locate.bundled_profiles().glob("*/tuned.conf")):
+        for profiles in places.profiles:
+            yield source, profiles / source.parent.name / source.name
+
+
+def _variables_files() -> Iterator[tuple[Path, Path]]:
+    for source in sorted(locate.bundled_profiles().glob("*/*-variables.conf")):
+        yield source, _VARIABLES / source.name
+
+
+def _under(root: Path, path: Path) -> Path:
+    return root / path.absolute().relative_to("/")
+
+
+def copy_files(places: Places, root: Path) -> None:
+    new = ((source, path) for source, path in _variables_files() if not _under(root, path).exists())
+    for source, path in [*_copies(places, root), *new]:
+        Host(str(root)).save(str(path.absolute()), source.read_text())
+
+
+def install(host: Host, places: Places) -> None:
+    root = Path(host.path("/"))
+    paths = [path for _, path in _copies(places, root)]
+    earlier = [Path(line) for line in host.get(MANIFEST).splitlines()]
+    if not earlier and any(host.exists(str(path)) for path in paths):
+        raise InputError("a package has installed tuned-epyc already; remove it, or use it")
+    host.save(MANIFEST, "".join(f"{path}\n" for path in dict.fromkeys([*paths, *earlier])))
+    copy_files(places, root)
+    _remove(host, [path for path in earlier if path not in paths])
+    _restart_if_loaded(host)
+
+
+def uninstall(host: Host) -> list[Path]:
+    """Returns the variables files that stay because they were edited."""
+    paths = [Path(line) for line in host.get(MANIFEST).splitlines()]
+    if not paths:
+        raise InputError("tuned-epyc install has put nothing here; for a package, use rpm or dpkg")
+    deactivate(host)
+    edited = []
+    for source, path in _variables_files():
+        if host.exists(str(path)) and not filecmp.cmp(source, host.path(str(path)), shallow=False):
+            edited.append(path)
+        else:
+            paths.append(path)
+    _remove(host, [*paths, Path(MANIFEST)])
+    _restart_if_loaded(host)
+    _remove(host, [Path(journal.LOCK)])
+    return edited
+
+
+def deactivate(host: Host) -> None:
+    """Leaves TuneD with no profile, if the one that it has needs us."""
+    locate.make_importable()
+    from tuned.utils.commands import commands
+
+    from tuned_epyc.plugins import loader
+
+    profile = locate.saved_profile()
+    try:
+        is_ours = bool(profile and loader.plugins_used(profile))
+    except InputError:
+        is_ours = host.exists(applied.PLAN)
+    if is_ours:
+        subprocess.run(["tuned-adm", "off"], capture_output=True, check=False)
+        # Without a daemon to ask, tuned-adm leaves the profile to come back at the next boot.
+        commands().save_active_profile(None, True)
+    if host.exists(journal.STATE_FOLDER) and (failures := tuner.restore(host)):
+        raise HostError(f"{some(failures)}; run tuned-epyc restore again, or reboot")
+
+
+def _remove(host: Host, paths: Sequence[Path]) -> None:
+    """With their bytecode, and those folders that exist only for them."""
+    for path in paths:
+        file = Path(host.path(str(path)))
+        for doomed in (file, *file.parent.glob(f"__pycache__/{file.stem}.*.pyc")):
+            doomed.unlink(missing_ok=True)
+        for folder in (path.parent / "__pycache__", *path.parents):
+            if "epyc" in str(folder):
+                host.remove_if_empty(str(folder))
+
+
+def _restart_if_loaded(host: Host) -> None:
+    """A daemon keeps the code that it has imported."""
+    if host.exists(journal.STATE_FOLDER) and Systemd(host).is_running:
+        with contextlib.suppress(HostError):
+            host.systemctl("try-restart", "tuned.service")

@@ -1,0 +1,130 @@
+"""Reads a profile with TuneD's own loader, without applying it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tuned.profiles
+import tuned.profiles.functions
+from tuned.exceptions import TunedException
+from tuned.profiles.variables import Variables
+
+from tuned_epyc.errors import InputError, quote
+from tuned_epyc.plugins import locate
+from tuned_epyc.policy.plan import Section
+from tuned_epyc.policy.planner import POLICIES
+
+
+class _Unevaluated(Variables):  # type: ignore[misc]
+    """Variables may run commands, and refuse a profile."""
+
+    def add_from_cfg(self, cfg: object) -> None:
+        pass
+
+
+class _Overridden(Variables):  # type: ignore[misc]
+    """As if the variables file were another, or ended with more lines."""
+
+    def __init__(self, file: str | None, overrides: Mapping[str, str]) -> None:
+        super().__init__()
+        self._file, self._overrides = file, overrides
+
+    def add_from_cfg(self, cfg: dict[str, str]) -> None:
+        if self._file:
+            cfg["include"] = self._file
+        for name in self._overrides.keys() & cfg.keys():
+            cfg[name] = self._overrides[name]
+        self._add_overrides()
+        super().add_from_cfg(cfg)
+
+    def add_from_file(self, filename: str) -> None:
+        super().add_from_file(filename)
+        self._add_overrides()
+
+    def _add_overrides(self) -> None:
+        for name, value in self._overrides.items():
+            self.add_variable(name, value)
+
+
+def _load(names: str, folders: Sequence[str], variables: Variables) -> Any:
+    profiles = tuned.profiles
+    locator = profiles.Locator(list(folders))
+    loader = profiles.Loader(locator, profiles.Factory(), profiles.Merger(), None, variables)
+    for name in names.split():
+        if not loader.safe_name(name):  # The loader would drop it without a word.
+            raise InputError(f"{quote(name)} is no profile's name; see tuned-adm list")
+    try:
+        return loader.load(names.split())
+    except TunedException as error:
+        raise InputError(f"cannot load {names}: {' '.join(map(str, error.args))}") from None
+    except Exception as error:  # noqa: BLE001 - TuneD lets its parsers' errors through.
+        raise InputError(f"cannot load {names}: {error}") from None
+
+
+def plugins_used(names: str) -> frozenset[str]:
+    """Those of ours that the profile starts on any machine."""
+    units = _load(names, locate.profile_folders(), _Unevaluated()).units.values()
+    certain = (u for u in units if u.enabled and not u.cpuinfo_regex and not u.uname_regex)
+    return frozenset(unit.type for unit in certain if unit.type in POLICIES)
+
+
+def stock_options(names: str, plugin: str) -> dict[str, str]:
+    """What the profile's sections ask of a stock plugin, not expanded."""
+    units = _load(names, locate.profile_folders(), _Unevaluated()).units.values()
+    own = (unit for unit in units if unit.type == plugin and unit.enabled)
+    return {name: value for unit in own for name, value in unit.options.items()}
+
+
+def load_sections(
+    names: str,
+    folders: Sequence[str] = (),
+    variables_file: str | None = None,
+    overrides: Mapping[str, str] | None = None,
+) -> list[Section]:
+    """Our sections, in the order in which the daemon would start them."""
+    functions = tuned.profiles.functions.__path__
+    if (ours := str(Path(__file__).parent)) not in functions:
+        functions.append(ours)
+    variables = _Overridden(variables_file, overrides or {})
+    search = [str(locate.bundled_profiles()), *locate.profile_folders(), *folders]
+    units = _load(names, search, variables).units.values()
+    started = [
+        unit for unit in units if unit.type in POLICIES and unit.enabled and _suits_host(unit)
+    ]
+    started.sort(
+        key=lambda unit: int(getattr(unit, "priority", None) or unit.options.pop("priority", 0))
+    )
+    return [
+        section_of(unit.name, unit.type, unit.options, unit.devices, variables) for unit in started
+    ]
+
+
+def section_of(
+    name: str, plugin: str, options: dict[str, Any], devices: str | None, variables: Variables
+) -> Section:
+    """Expands the options in place.
+
+    After refusing a profile, TuneD applies the old one again with the new one's variables. The
+    old one's options are the same objects as before, so this keeps them as they were.
+    """
+    for key, value in options.items():
+        try:
+            options[key] = variables.expand(value)
+        except TunedException:  # The text stays, and our parsers report it.
+            continue
+    # TuneD takes devices= for itself, and would ignore it here.
+    return Section(
+        name, plugin, {**options, **({} if devices in ("*", None) else {"devices": devices})}
+    )
+
+
+def _suits_host(unit: Any) -> bool:
+    if unit.cpuinfo_regex and not re.search(
+        unit.cpuinfo_regex, Path("/proc/cpuinfo").read_text(), re.M
+    ):
+        return False
+    return not unit.uname_regex or bool(re.search(unit.uname_regex, " ".join(os.uname()), re.M))

@@ -1,0 +1,68 @@
+"""Finds this host's TuneD and its folders, from any Python."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tuned_epyc.errors import HostError
+
+PACKAGE = Path(__file__).parent.parent
+_ASK = "import tuned.consts as c; print(c.__file__)"
+
+
+def bundled_profiles() -> Path:
+    """Inside the package once it is installed, and beside it in a checkout."""
+    installed = PACKAGE / "profiles"
+    return installed if installed.is_dir() else PACKAGE.parent / "profiles"
+
+
+def daemon_package() -> Path:
+    """The tuned package of the interpreter that runs the daemon."""
+    search = os.pathsep.join(["/usr/sbin", "/usr/bin", os.environ.get("PATH", "")])
+    if script := shutil.which("tuned", path=search):
+        with open(script, errors="replace") as file:
+            interpreter = file.readline().removeprefix("#!").split()
+        ask = [*interpreter, "-I", "-c", _ASK]
+        answer = subprocess.run(ask, capture_output=True, text=True, check=False)
+        if answer.returncode == 0:
+            return Path(answer.stdout.strip()).parent
+    raise HostError("TuneD is not installed; install your distribution's tuned package")
+
+
+def make_importable() -> None:
+    """For the command. A virtual environment does not see the system's packages."""
+    spec = importlib.util.find_spec("tuned")
+    if spec and spec.origin:
+        if not Path(spec.origin).with_name("consts.py").exists():
+            raise HostError(f"{spec.origin} is not TuneD; remove it with pip uninstall tuned")
+    else:
+        sys.path.append(str(daemon_package().parent))
+    import tuned.logs  # noqa: F401 - It sets the class of the logger below.
+
+    logging.getLogger("tuned").setLevel(logging.ERROR)
+
+
+def profile_folders() -> list[str]:
+    """Later ones win. The version does not give the layout: each build sets its own."""
+    from tuned import consts
+    from tuned.utils.global_config import GlobalConfig
+
+    if hasattr(consts, "LOAD_DIRECTORIES"):
+        return list(consts.LOAD_DIRECTORIES)
+    if not os.path.exists(consts.GLOBAL_CONFIG_FILE):
+        return list(consts.CFG_DEF_PROFILE_DIRS)
+    return list(GlobalConfig().get_list(consts.CFG_PROFILE_DIRS, consts.CFG_DEF_PROFILE_DIRS))
+
+
+def saved_profile() -> str:
+    """The profile that TuneD has applied, and will apply when it next starts."""
+    from tuned.utils.commands import commands
+
+    names = commands().get_active_profile()[0], commands().get_post_loaded_profile()
+    return " ".join(filter(None, names))
