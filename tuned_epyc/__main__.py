@@ -1,0 +1,5 @@
+import sys
+
+from tuned_epyc.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,151 @@
+"""The command line. --help, the man page and shell completion all come from it."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any, NamedTuple
+
+from tuned_epyc import __version__
+
+DESCRIPTION = "Tune an AMD EPYC server by its real shape, with TuneD."
+EXIT_STATUS = "0 fine, 1 drift or findings, 2 bad usage or input, 3 no EPYC profile is active."
+
+
+class Argument:
+    def __init__(self, name: str, help: str, **details: Any) -> None:  # noqa: A002
+        self.name, self.help, self.details = name, help, details
+
+
+class Command(NamedTuple):
+    module: str  # Imported only when it runs. Its function has the command's name.
+    help: str
+    arguments: tuple[Argument, ...]
+
+
+def _flag(name: str, text: str) -> Argument:
+    return Argument(name, text, action="store_true")
+
+
+def _repeated(name: str, metavar: str, text: str) -> Argument:
+    return Argument(name, f"{text}; may be repeated", metavar=metavar, action="append", default=[])
+
+
+_JSON = _flag("--json", "print JSON")
+_ALL = _flag("--all", "list every setting on a line of its own")
+_MACHINE = Argument(
+    "--machine", "an lstopo XML file, or a folder with sys/ and proc/", metavar="PATH"
+)
+_PLANNING = (
+    _MACHINE,
+    _repeated("--set", "VAR=VALUE", "override a variable of the profile"),
+    Argument("--variables", "read this variables file, not the profile's", metavar="FILE"),
+    _repeated("--profile-dir", "DIR", "look for profiles here too"),
+    _JSON,
+)
+_LAYOUT = (
+    Argument("--profile", "use this profile's layout, not the active one", metavar="PROFILE"),
+    *_PLANNING,
+)
+
+COMMANDS = {
+    "topology": Command("shape", "draw sockets, nodes, L3s, cores and devices by role", _LAYOUT),
+    "cpus": Command(
+        "shape",
+        "print the packed list of the CPUs that a selector names",
+        (Argument("selector", "such as numa:all.l3:0", metavar="SELECTOR", nargs="+"), *_LAYOUT),
+    ),
+    "plan": Command(
+        "settings",
+        "show what the epyc sections of a profile would do",
+        (
+            Argument("profile", "names, or a profile's folder", metavar="PROFILE", nargs="+"),
+            _ALL,
+            *_PLANNING,
+        ),
+    ),
+    "status": Command("settings", "compare what is wanted with what the kernel has", (_ALL, _JSON)),
+    "doctor": Command(
+        "diagnosis",
+        "find what on this host works against the tuning",
+        (
+            Argument(
+                "--seconds", "watch counters this long (default: 1)", metavar="N", default="1"
+            ),
+            _JSON,
+        ),
+    ),
+    "run": Command(
+        "launch",
+        "start a command in a pool, or on the CPUs of a selector",
+        (
+            Argument("--pool", "join this pool's slice", metavar="NAME"),
+            Argument("--cpus", "run on these CPUs", metavar="SELECTOR"),
+            Argument("--memory", "the memory policy", choices=["local", "bind", "interleave"]),
+            Argument("command", "after --", metavar="COMMAND", nargs=argparse.REMAINDER),
+        ),
+    ),
+    "vm": Command(
+        "placement",
+        "print libvirt XML that places VMs by the layout",
+        (
+            Argument("--vcpus", "for each VM (default: as in --into)", metavar="N"),
+            Argument(
+                "--memory", "for each VM, such as 64G (default: as in --into)", metavar="SIZE"
+            ),
+            Argument("--count", "place this many VMs (default: 1)", metavar="K", default="1"),
+            Argument(
+                "--cpus", "choose from these (default: the isolated CPUs)", metavar="SELECTOR"
+            ),
+            Argument(
+                "--name", "of the VM, numbered if there are several (default: vm)", metavar="NAME"
+            ),
+            Argument("--into", "print this domain with the placement merged in", metavar="FILE"),
+            Argument("--output-dir", "write NAME.xml for each VM here", metavar="DIR"),
+            _repeated("--avoid", "FILE", "keep clear of this domain too"),
+            _flag("--ignore-domains", "do not keep clear of the domains that libvirt has"),
+            _flag("--no-hugepages", "use ordinary memory, even where pages are reserved"),
+            *_LAYOUT,
+        ),
+    ),
+    "export": Command(
+        "exporting",
+        "print the layout in another tool's terms",
+        (
+            Argument(
+                "tool", "the tool to print for", choices=["openmp", "slurm", "kubelet", "nova"]
+            ),
+            Argument("--cpus", "the CPUs for work (default: the pools)", metavar="SELECTOR"),
+            *_LAYOUT,
+        ),
+    ),
+    "install": Command(
+        "upkeep",
+        "put the plugins and profiles where this host's TuneD looks",
+        (
+            Argument("--root", "for packagers: only copy the files, under here", metavar="DIR"),
+            Argument(
+                "--site-dir", "the folder with the tuned package (default: ask)", metavar="DIR"
+            ),
+            _repeated("--profile-dir", "DIR", "where the profiles go (default: ask)"),
+        ),
+    ),
+    "uninstall": Command(
+        "upkeep",
+        "restore the host, and remove what install put there",
+        (_flag("--keep-files", "for packagers: only leave the profile and restore the host"),),
+    ),
+    "restore": Command("upkeep", "replay the journal when no daemon is left to", ()),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tuned-epyc", description=DESCRIPTION, epilog=f"Exit status: {EXIT_STATUS}"
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        sub = commands.add_parser(name, help=command.help, description=command.help)
+        for argument in command.arguments:
+            sub.add_argument(argument.name, help=argument.help, **argument.details)
+    return parser

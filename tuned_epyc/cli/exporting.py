@@ -1,0 +1,40 @@
+"""tuned-epyc export."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+
+from tuned_epyc.cli import output, subject
+from tuned_epyc.errors import FitError
+from tuned_epyc.policy import exports, hugepages, planner, selectors
+
+
+def export(arguments: Namespace) -> int:
+    machine = subject.machine_of(arguments, devices=bool(arguments.cpus))
+    plan = subject.plan_of(arguments, machine)
+    layout = plan.layout if plan else planner.default_layout(machine)
+    if arguments.cpus:
+        work = subject.select(
+            subject.option("--cpus", arguments.cpus, selectors.parse), machine, plan
+        )
+    elif layout.pools or arguments.tool in ("kubelet", "nova"):  # Those two need CPUs for the OS.
+        work = machine.cpus - layout.housekeeping
+    else:
+        work = machine.cpus
+    if not work:
+        raise FitError("housekeeping needs every CPU; name CPUs for work with --cpus")
+    if arguments.tool == "slurm":
+        name = "DEFAULT" if arguments.machine else os.uname().nodename.partition(".")[0]
+        reserved = sum(hugepages.reserved(machine, plan if arguments.profile else None).values())
+        memory = sum(node.memory or 0 for node in machine.nodes) - reserved
+        result = exports.slurm(machine, work, name, memory)
+    elif arguments.tool == "nova":
+        result = exports.nova(work, layout.housekeeping)
+    else:
+        result = (exports.openmp if arguments.tool == "openmp" else exports.kubelet)(machine, work)
+    if arguments.json:
+        output.print_json({"tool": arguments.tool, "values": result.values})
+    else:
+        print(result.text)
+    return 0

@@ -1,0 +1,32 @@
+"""The entry point. It turns every error into a message and an exit status."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from tuned_epyc.cli.definitions import COMMANDS, build_parser
+from tuned_epyc.errors import EpycError, InactiveError
+
+BAD_INPUT, INACTIVE = 2, 3
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(words)
+    try:
+        module = importlib.import_module(f"tuned_epyc.cli.{COMMANDS[arguments.verb].module}")
+        status: int = getattr(module, arguments.verb)(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (EpycError, OSError) as error:
+        needs_root = isinstance(error, PermissionError) and os.geteuid()
+        print(f"tuned-epyc: {error}{'; run it as root' if needs_root else ''}", file=sys.stderr)
+        return INACTIVE if isinstance(error, InactiveError) else BAD_INPUT
+    return status
