@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import pyudev
 
@@ -28,6 +29,12 @@ _RTMGRP_LINK = 1
 _LINK_INDEX = struct.Struct("=20xi")  # In ifinfomsg, after the netlink header.
 
 
+@cache
+def _udev() -> pyudev.Context:
+    """One for the daemon's life: each loads libudev anew, and leaves memory behind."""
+    return pyudev.Context()
+
+
 @dataclass
 class Changes:
     devices: bool = False
@@ -43,7 +50,7 @@ class Watcher:
 
     def __init__(self, tree: Tree, callback: Callable[[Changes], None]) -> None:
         self._tree, self._callback = tree, callback
-        self._uevents = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
+        self._uevents = pyudev.Monitor.from_netlink(_udev(), source="kernel")
         for subsystem in _SUBSYSTEMS:
             self._uevents.filter_by(subsystem)
         self._uevents.start()

@@ -13,7 +13,7 @@ from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.tree import Tree
 
 # TuneD's clients give up on a D-Bus call after 40 seconds.
-_SYSTEMCTL_SECONDS = 30
+_SECONDS = 30
 
 
 class Host(Tree):
@@ -60,22 +60,29 @@ class Host(Tree):
     def set_affinity(self, thread: int, cpus: Iterable[int]) -> None:
         os.sched_setaffinity(thread, cpus)
 
+    def write_from_node(self, node: int, name: str, value: object) -> None:
+        """For files that act on the nodes of their writer's memory policy."""
+        _run(["numactl", f"--membind={node}", "tee", self.path(name)], f"{value}\n")
+
     def systemctl(self, *words: str) -> str:
-        command = ["systemctl", "--no-ask-password", *words]
-        try:
-            done = subprocess.run(
-                command, capture_output=True, text=True, timeout=_SYSTEMCTL_SECONDS, check=False
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise HostError(f"systemctl {words[0]} failed: {error}") from None
-        if done.returncode:
-            raise HostError(f"systemctl {' '.join(words)} failed: {done.stderr.strip()}")
-        return done.stdout
+        return _run(["systemctl", "--no-ask-password", *words])
 
     def kernel_is_at_least(self, *version: int) -> bool:
         """Only for behaviour that no file reveals. Distributions backport."""
         numbers = re.findall(r"\d+", self.get("/proc/sys/kernel/osrelease"))
         return tuple(map(int, numbers[:2])) >= version
+
+
+def _run(command: list[str], text: str = "") -> str:
+    try:
+        done = subprocess.run(
+            command, input=text, capture_output=True, text=True, timeout=_SECONDS, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HostError(f"{command[0]} failed: {error}") from None
+    if done.returncode:
+        raise HostError(f"{' '.join(command)} failed: {done.stderr.strip()}")
+    return done.stdout
 
 
 def _for_owner(path: str, flags: int) -> int:

@@ -17,7 +17,7 @@ NET_FOLDER = "/sys/class/net"
 _CLASSES = ("net", "block", "nvme", "infiniband", "drm")
 _PCI_ADDRESS = re.compile(r"/([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])(?=/)")
 # Before Linux 6.12 only a write shows that the kernel manages an IRQ. It always manages these.
-_MANAGED_QUEUE = re.compile(r"nvme\d+q[1-9]\d*|virtio\d+-(req\.\d+|request)")
+_ALWAYS_MANAGED = re.compile(r"nvme\d+q[1-9]\d*|virtio\d+-(req\.\d+|request)|timer")
 # Older kernels keep the PCI address in the upper bits of an MSI's hardware number.
 _MSI_INDEX_BITS = 0x7FF
 
@@ -103,7 +103,7 @@ def _active(tree: Tree, numbers: list[int]) -> Iterator[Irq]:
         affinity = tree.stat(f"/proc/irq/{number}/smp_affinity_list")
         if name and affinity:
             vector = int(tree.get(f"/sys/kernel/irq/{number}/hwirq") or 0) & _MSI_INDEX_BITS
-            managed = not affinity.st_mode & 0o200 or bool(_MANAGED_QUEUE.fullmatch(name))
+            managed = not affinity.st_mode & 0o200 or bool(_ALWAYS_MANAGED.fullmatch(name))
             yield Irq(number, str(vector), name, managed)
 
 

@@ -137,7 +137,6 @@ def _unplaced_routes(draft: Draft, options: Options, devices: list[Device]) -> l
                 name=irq.name,
                 cpus=allowed,
                 allowed=allowed,
-                local=device.cpus,
                 spread=spread,
                 managed=irq.managed,
             )
@@ -163,13 +162,13 @@ def _place(draft: Draft, routes: list[Route]) -> list[Route]:
     waiting: dict[str, list[Route]] = {}
     for route in routes:
         old = previous.get(route.key)
-        if route.managed:
-            placed[route.key] = route
-        elif old and old.spread and route.spread and _still_holds(old, route):
-            placed[route.key] = replace(
-                route, cpus=old.cpus, managed=old.managed, pending_at=old.pending_at
-            )
-            if not old.managed:
+        # What the last write showed of it holds for as long as it keeps its number.
+        learned = old if old and old.irq == route.irq else route
+        if route.managed or learned.managed:
+            placed[route.key] = replace(route, managed=True)
+        elif old and _still_holds(old, route):
+            placed[route.key] = replace(route, cpus=old.cpus, pending_at=learned.pending_at)
+            if route.spread:
                 spreader.count(route.device, min(old.cpus))
         else:
             waiting.setdefault(route.device, []).append(route)
@@ -191,4 +190,6 @@ def _place(draft: Draft, routes: list[Route]) -> list[Route]:
 
 def _still_holds(old: Route, new: Route) -> bool:
     """More CPUs to choose from are a reason to spread anew. Fewer are not."""
-    return old.cpus <= new.allowed and _is_subset(new.allowed, old.allowed)
+    if old.managed or old.spread != new.spread:
+        return False
+    return _is_subset(old.cpus, new.allowed) and _is_subset(new.allowed, old.allowed)

@@ -144,8 +144,8 @@ def _pick(index: re.Match[str], numbers: Sequence[int]) -> Sequence[int]:
         return numbers if index[0] == "all" else numbers[-1:]
     first = int(index[1])
     if index[4]:  # As in hwloc, a count wraps around the end.
-        start = numbers.index(first) if first in numbers else None
-        return [] if start is None else [*numbers[start:], *numbers[:start]][: int(index[4])]
+        start = next((at for at, number in enumerate(numbers) if number >= first), 0)
+        return [*numbers[start:], *numbers[:start]][: int(index[4])]
     last = int(index[3] or cpuset.MAX_CPUS) if index[2] else first
     return [number for number in numbers if first <= number <= last]
 

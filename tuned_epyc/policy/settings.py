@@ -88,7 +88,6 @@ class Route(Setting):
     name: str
     cpus: CpuSet
     allowed: CpuSet  # Where else it may go, when its CPU has no free vector.
-    local: CpuSet  # The CPUs of the device's node.
     spread: bool
     managed: bool = False
     # Its interrupt count when it was routed, if the kernel had not finished the move by then.

@@ -83,6 +83,6 @@ class BootDriver(Driver[BootArguments]):
     def check(self, setting: BootArguments) -> Finding:
         booted = self.host.read("/proc/cmdline").split()
         present = " ".join(word for word in setting.words if word in booted)
-        if missing := " ".join(word for word in setting.words if word not in booted):
-            return Finding(setting, State.REBOOT, present or "none", f"booted without {missing}")
+        if present != setting.wanted:
+            return Finding(setting, State.REBOOT, present or "none", "they wait for a reboot")
         return Finding(setting, State.OK, present)

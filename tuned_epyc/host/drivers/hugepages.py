@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Mapping, Sequence
 
@@ -50,22 +49,16 @@ class HugepageDriver(Driver[Hugepages]):
             self.note(setting.section, finding.cause)
 
     def release(self, kept: Sequence[Hugepages]) -> None:
-        stale = by_pool(self.stale(kept))
-        # Pages in use turn surplus, which upsets the next node's count on old kernels. So the
-        # free pages of every node go first.
-        for (node, size), original in stale.items():
+        """Every node gives up its free pages first.
+
+        Pages in use turn surplus, and while there are any, the kernel frees too few elsewhere.
+        """
+        for (node, size), original in by_pool(self.stale(kept)).items():
             count = self._count(node, size)
-            in_use = count - memory.pool_count(self.host, node, size, "free")
-            if original < count:
-                with contextlib.suppress(OSError):  # restore reports it.
-                    self._request(node, size, max(original, in_use))
-        # No per-node count empties a pool on those kernels while another node has surplus pages.
-        for size in {size for _, size in stale}:
-            nodes = [n for n in self.host.numbered(NODE_FOLDER, "node") if self._count(n, size)]
-            if len(nodes) > 1 and all(stale.get((node, size)) == 0 for node in nodes):
-                with contextlib.suppress(OSError):
-                    pool = f"/sys/kernel/mm/hugepages/hugepages-{size >> 10}kB"
-                    self.host.write(f"{pool}/nr_hugepages", 0)
+            lowest = max(original, count - memory.pool_count(self.host, node, size, "free"))
+            if lowest < count:
+                with self.attempt("rollback", f"free pages on node {node}"):
+                    self._request(node, size, lowest)
         super().release(kept)
 
     def restore(self, key: str, original: int) -> None:
@@ -101,12 +94,14 @@ class HugepageDriver(Driver[Hugepages]):
             self._request(node, size, target)
 
     def _request(self, node: int, size: int, target: int) -> int:
-        path = f"{memory.pool_folder(node, size)}/nr_hugepages"
-        if self._count(node, size) != target:
-            self.host.write(path, target)
-        # Before Linux 6.7 the other nodes' surplus pages are added to the count.
-        if (excess := self._count(node, size) - target) > 0:
-            self.host.write(path, max(0, target - excess))
+        others = [other for other in self.host.numbered(NODE_FOLDER, "node") if other != node]
+        if any(memory.pool_count(self.host, other, size, "surplus") for other in others):
+            # Older kernels would add those surplus pages to a per-node count.
+            total = target + sum(self._count(other, size) for other in others)
+            pool = f"/sys/kernel/mm/hugepages/hugepages-{size >> 10}kB"
+            self.host.write_from_node(node, f"{pool}/nr_hugepages_mempolicy", total)
+        else:
+            self.host.write(f"{memory.pool_folder(node, size)}/nr_hugepages", target)
         return self._count(node, size)
 
 

@@ -14,6 +14,7 @@ from tuned_epyc.host.drivers.files import MaskDriver
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack
 from tuned_epyc.machine.source import read_machine
+from tuned_epyc.machine.tree import NODE_FOLDER
 from tuned_epyc.policy.partition import DEFAULT_IRQ_MASK
 from tuned_epyc.policy.settings import Route
 
@@ -40,8 +41,10 @@ class IrqDriver(Driver[Route]):
             ours, original = self._default, cpuset.parse_mask(steered)
             if actual == ours:
                 return pack(original)
-            if actual == ours & setting.local:
-                return pack(original & setting.local or original)
+            node = self.host.get(f"/proc/irq/{setting.irq}/node")
+            local = self.host.cpus(f"{NODE_FOLDER}/node{node}/cpulist")
+            if actual == ours & local:
+                return pack(original & local or original)
         return pack(actual)
 
     def write(self, setting: Route) -> Route:
