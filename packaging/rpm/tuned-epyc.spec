@@ -1,0 +1,76 @@
+# TuneD's build, not its version, decides where it looks for profiles.
+%if %{undefined tuned_profiles}
+%if 0%{?rhel} && 0%{?rhel} < 10
+%global tuned_profiles %{_prefix}/lib/tuned
+%else
+%global tuned_profiles %{_prefix}/lib/tuned/profiles
+%endif
+%endif
+
+Name:           tuned-epyc
+Version:        0.1.0
+Release:        1%{?dist}
+Summary:        TuneD plugins and profiles for AMD EPYC servers
+License:        GPL-2.0-or-later
+Source:         %{name}-%{version}.tar.gz
+BuildArch:      noarch
+
+BuildRequires:  python3-devel
+Requires:       numactl
+Requires:       python3-pyudev
+Requires:       tuned >= 2.15
+Requires(preun): tuned
+
+%description
+Tunes a server by its real shape: CPU pools by L3 domain, huge pages for each
+NUMA node, NUMA balancing, and interrupts on the node of their device. All of
+it takes effect without a reboot, and TuneD verifies it against the kernel.
+Installing the package activates nothing.
+
+%prep
+%autosetup
+
+%generate_buildrequires
+%pyproject_buildrequires
+
+%build
+%pyproject_wheel
+
+%install
+%pyproject_install
+%pyproject_save_files tuned_epyc
+export PYTHONPATH=%{buildroot}%{python3_sitelib} PYTHONDONTWRITEBYTECODE=1
+%{python3} %{buildroot}%{_bindir}/tuned-epyc install --root %{buildroot} \
+    --site-dir %{python3_sitelib} --profile-dir %{tuned_profiles}
+%{python3} packaging/manuals.py %{buildroot}%{_datadir}
+
+%check
+# The modules left out import TuneD or pyudev, which a build root need not have.
+%pyproject_check_import -e '*.plugins.*' -e '*.host.events' -e '*.host.keeper' -e '*.__main__'
+
+%preun
+if [ $1 -eq 0 ]; then
+    %{_bindir}/tuned-epyc uninstall --keep-files || :
+fi
+
+%posttrans
+# The folder shows that the daemon has loaded an earlier version. A restart keeps the tuning.
+if [ -d /run/tuned-epyc ]; then
+    systemctl try-restart tuned.service || :
+fi
+
+%files -f %{pyproject_files}
+%license LICENSE
+%doc README.md CHANGELOG.md docs
+%{_bindir}/tuned-epyc
+%pycached %{python3_sitelib}/tuned/plugins/plugin_epyc_*.py
+%pycached %{python3_sitelib}/tuned/profiles/functions/function_epyc_*.py
+%{tuned_profiles}/epyc-*/
+%config(noreplace) %{_sysconfdir}/tuned/epyc-*-variables.conf
+%{_mandir}/man7/tuned-profiles-epyc.7*
+%{_mandir}/man8/tuned-epyc.8*
+%{_datadir}/bash-completion/completions/tuned-epyc
+
+%changelog
+* Sat Jan 02 2027 Tunedepyc maintainers <maintainers@users.noreply.tunedepyc.example> - 0.1.0-1
+- First release
