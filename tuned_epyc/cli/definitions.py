@@ -138,13 +138,15 @@ COMMANDS = {
 }
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(verb: str) -> argparse.ArgumentParser:
+    """Setting up the commands that are not being run would cost more than most take."""
     parser = argparse.ArgumentParser(
         prog="tuned-epyc", description=DESCRIPTION, epilog=f"Exit status: {EXIT_STATUS}"
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
-    for name, command in COMMANDS.items():
+    for name in [verb] if verb in COMMANDS else COMMANDS:
+        command = COMMANDS[name]
         sub = commands.add_parser(name, help=command.help, description=command.help)
         for argument in command.arguments:
             sub.add_argument(argument.name, help=argument.help, **argument.details)

@@ -15,7 +15,8 @@ BAD_INPUT, INACTIVE = 2, 3
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(words)
+    words = sys.argv[1:] if words is None else words
+    arguments = build_parser(words[0] if words else "").parse_args(words)
     try:
         module = importlib.import_module(f"tuned_epyc.cli.{COMMANDS[arguments.verb].module}")
         status: int = getattr(module, arguments.verb)(arguments)

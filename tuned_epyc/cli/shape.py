@@ -51,7 +51,10 @@ def _document(machine: Machine, roles: Mapping[str, CpuSet]) -> dict[str, object
         "numa_mode": zen.numa_mode(machine),
         "cpus": machine.cpus,
         "packages": machine.packages,
-        "nodes": [vars(node) for node in machine.nodes],
+        "nodes": [
+            {**node._asdict(), "hugepages": {**node.hugepages}, "distances": {**node.distances}}
+            for node in machine.nodes
+        ],
         "l3s": machine.l3s,
         "cores": machine.cores,
         "devices": [

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tuned_epyc.errors import EpycError, HostError
-from tuned_epyc.host.journal import STATE_FOLDER
+from tuned_epyc.host.journal import STATE_FOLDER, JournalError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.tree import Tree
@@ -40,7 +40,11 @@ def save(host: Host, plan: Plan) -> None:
         "problems": plan.problems,
         "notes": plan.notes,
     }
-    host.save(PLAN, json.dumps(document, default=cpuset.pack) + "\n")
+    try:
+        host.save(PLAN, json.dumps(document, default=cpuset.pack) + "\n")
+    except OSError as error:
+        host.remove(PLAN)  # An outdated one would mislead.
+        raise JournalError(f"cannot write {PLAN}: {error.strerror}; make room there") from None
 
 
 def load(tree: Tree) -> Plan | None:

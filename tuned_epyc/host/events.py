@@ -42,7 +42,7 @@ class Changes:
 
 
 class Watcher:
-    """Calls back from its own thread, after events and at each poll.
+    """Calls back from its own thread: at its start, after events and at each poll.
 
     It listens from its creation, so what happens before start is not lost. TuneD's own udev
     thread is of no use here: it sees no link events, and one uninitialised device ends it.
@@ -79,6 +79,7 @@ class Watcher:
         sources = select.poll()
         for descriptor in (self._uevents.fileno(), self._links.fileno(), self._stop_reader):
             sources.register(descriptor, select.POLLIN)
+        self._callback(Changes())
         while True:
             if not sources.poll(0):
                 self._idle.set()

@@ -7,14 +7,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host import applied, tasks, tuner
+from tuned_epyc.host import tasks, tuner
 from tuned_epyc.host.drivers.base import Finding
 from tuned_epyc.host.events import Changes, Watcher
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.source import read_machine
 from tuned_epyc.policy import planner
 from tuned_epyc.policy.plan import Plan, Remark, Section
-from tuned_epyc.policy.settings import Confinement, KernelThreads, Route, Setting, Slice
+from tuned_epyc.policy.settings import (
+    Confinement,
+    KernelThreads,
+    Route,
+    Setting,
+    Slice,
+    SuspendedIrqbalance,
+)
 
 
 class Keeper:
@@ -25,6 +32,7 @@ class Keeper:
         self._lock = threading.Lock()
         self._watcher: Watcher | None = None
         self._said: set[Remark] = set()
+        self._needs_reload = False
         self._look()
         self._known_cpus = self._machine.cpus
         self._thread_ids = tasks.kernel_thread_ids(host)
@@ -38,7 +46,9 @@ class Keeper:
         with self._lock:
             self._apply(replace(self.plan, problems=(*self.plan.problems, *problems)))
         if self._watcher:
-            self._watcher.start()
+            self._watcher.start()  # It calls back at once, and so sees to the reload.
+        else:
+            self.refresh(Changes())
 
     def verify(self) -> tuple[list[Finding], Sequence[Remark]]:
         if watcher := self._watcher:
@@ -56,13 +66,15 @@ class Keeper:
 
     def refresh(self, changes: Changes) -> None:
         with self._lock:
-            # After tuned-epyc restore there is nothing to keep.
-            if not self._host.exists(applied.PLAN):
-                return
             if changes.devices or changes.cpus or self._list_irqs() != self._irqs:
                 self._follow_hardware(changes)
             for setting in self._kernel_threads:
                 self._adopt_threads(setting)
+            if self._needs_reload:
+                self._host.systemctl("daemon-reload")
+                # Until now its mask did not hold.
+                self._apply(self.plan, lambda setting: isinstance(setting, SuspendedIrqbalance))
+                self._needs_reload = False
 
     def _on_changes(self, changes: Changes) -> None:
         try:
@@ -84,7 +96,9 @@ class Keeper:
         if not machine.cpus <= self._known_cpus:  # The layout has no role for these CPUs yet.
             self._known_cpus |= machine.cpus
             facts = tuner.gather_facts(self._host)
-            self._apply(planner.make_plan(self.plan.profile, self._sections, machine, facts))
+            self._apply(
+                planner.make_plan(self.plan.profile, self._sections, machine, facts), lambda _: True
+            )
             return
         renewed = {d.address for d in machine.devices if epochs.get(d.address) != d.epoch}
         before = {route.key: (route.irq, route.cpus) for route in self.plan.of(Route)}
@@ -107,8 +121,9 @@ class Keeper:
         if movable := [n for n in born if tasks.movable_kernel_thread(self._host, n)]:
             self._report(tuner.move_kernel_threads(self._host, setting, movable))
 
-    def _apply(self, plan: Plan, touch: Callable[[Setting], bool] = lambda _: True) -> None:
-        self.plan, notes = tuner.apply(self._host, plan, touch)
+    def _apply(self, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> None:
+        self.plan, notes, needs_reload = tuner.apply(self._host, plan, touch)
+        self._needs_reload |= needs_reload
         self._kernel_threads = self.plan.of(KernelThreads)
         self._report([*self.plan.problems, *self.plan.notes, *notes])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host import applied, cgroups
@@ -51,45 +51,66 @@ def gather_facts(host: Host) -> Facts:
     )
 
 
-def apply(
-    host: Host, plan: Plan, touch: Callable[[Setting], bool] = lambda _: True
-) -> tuple[Plan, list[Remark]]:
-    """Restores what the plan no longer wants, then writes the settings that touch picks.
+class Outcome(NamedTuple):
+    plan: Plan  # As it was applied.
+    notes: list[Remark]
+    needs_reload: bool
 
-    Returns the plan as it was applied, and what the drivers have to say.
+
+def apply(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> Outcome:
+    """Restores what the plan no longer wants, then writes its settings.
+
+    With touch it is an update of the applied plan: only the settings that touch picks are written.
+
+    The kernel has it all on return. The caller then has systemd reload, which takes longer than
+    all the rest and only makes the changes last.
     """
-    amended: dict[str, Setting] = {}
-    notes: list[Remark] = []
     try:
         with locked(host):
-            context = Context(host)
-            notes = context.notes
-            drivers = [kind(context) for kind in DRIVERS]
-            _release(drivers, plan.settings)
-            try:
-                for driver in drivers:
-                    settings = list(filter(touch, _own(driver, plan.settings)))
-                    amended.update({setting.key: setting for setting in driver.apply(settings)})
-            finally:
-                for driver in drivers:
-                    driver.finish()
+            if touch and not is_applied(host):
+                return Outcome(plan, [], False)
+            outcome = _converge(host, plan, touch)
+            applied.save(host, outcome.plan)
+            return outcome
     except JournalError as error:
-        if (problem := Remark("journal", str(error))) not in plan.problems:
-            plan = replace(plan, problems=(*plan.problems, problem))
-    plan = replace(plan, settings=tuple(amended.get(s.key, s) for s in plan.settings))
+        plan = _with_problem(plan, str(error))
+        with contextlib.suppress(JournalError):
+            applied.save(host, plan)
+        return Outcome(plan, [], False)
+
+
+def _converge(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None) -> Outcome:
+    context = Context(host)
+    drivers = [kind(context) for kind in DRIVERS]
+    amended: dict[str, Setting] = {}
+    _release(drivers, plan.settings)
     try:
-        applied.save(host, plan)
-    except OSError as error:
-        host.remove(applied.PLAN)
-        problem = Remark("journal", f"cannot write {applied.PLAN}: {error.strerror}")
-        plan = replace(plan, problems=(*plan.problems, problem))
-    return plan, notes
+        for driver in drivers:
+            settings = list(filter(touch, _own(driver, plan.settings)))
+            amended.update({setting.key: setting for setting in driver.apply(settings)})
+    finally:
+        for driver in drivers:
+            driver.finish()
+    plan = replace(plan, settings=tuple(amended.get(s.key, s) for s in plan.settings))
+    return Outcome(plan, context.notes, context.systemd.needs_reload)
+
+
+def _with_problem(plan: Plan, message: str) -> Plan:
+    return replace(
+        plan, problems=tuple(dict.fromkeys([*plan.problems, Remark("journal", message)]))
+    )
+
+
+def is_applied(host: Host) -> bool:
+    """After tuned-epyc restore, a running daemon has nothing to keep up."""
+    return host.exists(applied.PLAN)
 
 
 def move_kernel_threads(host: Host, setting: KernelThreads, ids: Iterable[int]) -> list[Remark]:
     with locked(host):
         context = Context(host)
-        KernelThreadDriver(context).move(setting, ids)
+        if is_applied(host):
+            KernelThreadDriver(context).move(setting, ids)
     return context.notes
 
 
@@ -123,7 +144,10 @@ def _check(driver: Driver[Any], setting: Setting) -> Finding:
 
 def _release(drivers: Sequence[Driver[Any]], kept: Sequence[Setting]) -> None:
     """In reverse, but irqbalance is unmasked first, so that one reload of systemd serves all."""
-    for driver in sorted(drivers[::-1], key=lambda d: not isinstance(d, IrqbalanceDriver)):
+    first: list[Driver[Any]] = [
+        driver for driver in drivers if isinstance(driver, IrqbalanceDriver)
+    ]
+    for driver in [*first, *(driver for driver in reversed(drivers) if driver not in first)]:
         driver.release(_own(driver, kept))
 
 

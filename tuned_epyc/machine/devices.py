@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from os.path import basename
 
 from tuned_epyc.machine.model import Device, Irq, Machine
@@ -47,7 +46,7 @@ def with_devices(machine: Machine, tree: Tree) -> Machine:
         platform[f"irq:{irq.name}"].append(irq)
     for address, irqs in sorted(platform.items()):
         devices.append(Device(address, None, machine.cpus, irqs=tuple(_with_unique_vectors(irqs))))
-    return replace(machine, devices=tuple(devices))
+    return machine._replace(devices=tuple(devices))
 
 
 def _class_entries(tree: Tree) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
@@ -110,7 +109,7 @@ def _active(tree: Tree, numbers: list[int]) -> Iterator[Irq]:
 def _with_unique_vectors(irqs: list[Irq]) -> list[Irq]:
     """Some interrupt chips give every vector the same hardware number."""
     if len({irq.vector for irq in irqs}) < len(irqs):
-        return [replace(irq, vector=str(index)) for index, irq in enumerate(irqs)]
+        return [irq._replace(vector=str(index)) for index, irq in enumerate(irqs)]
     return sorted(irqs, key=lambda irq: int(irq.vector))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from xml.etree.ElementTree import Element
 
 from tuned_epyc.errors import InputError
@@ -34,7 +33,7 @@ def parse(data: bytes) -> Machine:
         nodes=_nodes(topology, objects["NUMANode"] or [root]),
         processor=_processor(root),
     )
-    return replace(machine, devices=tuple(_devices(root, machine)))
+    return machine._replace(devices=tuple(_devices(root, machine)))
 
 
 def _kind(element: Element) -> str:

@@ -1,31 +1,31 @@
-"""The frozen description of a server, whichever reader it came from."""
+"""The frozen description of a server, whichever reader it came from.
+
+Named tuples, since importing dataclasses would take a sixth of the time of tuned-epyc cpus.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import MappingProxyType
+from typing import NamedTuple
 
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
 
 
-@dataclass(frozen=True)
-class Processor:
+class Processor(NamedTuple):
     name: str = ""
     vendor: str = ""
     family: int = 0
     model: int = 0
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     id: int
     cpus: CpuSet
     memory: int | None  # Bytes, or None where the source does not say.
-    hugepages: Mapping[int, int] = field(
-        default_factory=dict
-    )  # Persistent pages, by size in bytes.
-    distances: Mapping[int, int] = field(default_factory=dict)
+    hugepages: Mapping[int, int] = MappingProxyType({})  # Persistent pages, by size in bytes.
+    distances: Mapping[int, int] = MappingProxyType({})
 
     @property
     def has_memory(self) -> bool:
@@ -35,16 +35,14 @@ class Node:
         return self.distances.get(other, 10 if other == self.id else 20)
 
 
-@dataclass(frozen=True)
-class Irq:
+class Irq(NamedTuple):
     number: int
     vector: str  # Names the interrupt within its device. Numbers get reused.
     name: str
     managed: bool = False
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     address: str
     node: int | None
     cpus: CpuSet
@@ -54,8 +52,7 @@ class Device:
     epoch: str = ""  # Changes when the driver may have set its interrupts up anew.
 
 
-@dataclass(frozen=True)
-class Domain:
+class Domain(NamedTuple):
     """The unit of allocation: the cores of one L3 (or of a socket without L3s) in one node."""
 
     cpus: CpuSet
@@ -64,10 +61,7 @@ class Domain:
     package: int
 
 
-@dataclass(frozen=True)
-class Machine:
-    """Holds online CPUs only. Packages, L3s and cores are in hwloc's logical order."""
-
+class _Parts(NamedTuple):
     packages: tuple[CpuSet, ...]
     l3s: tuple[CpuSet, ...]
     cores: tuple[CpuSet, ...]
@@ -75,6 +69,10 @@ class Machine:
     devices: tuple[Device, ...] = ()
     processor: Processor = Processor()
     warnings: tuple[str, ...] = ()
+
+
+class Machine(_Parts):
+    """Holds online CPUs only. Packages, L3s and cores are in hwloc's logical order."""
 
     @cached_property
     def cpus(self) -> CpuSet:
@@ -164,7 +162,7 @@ def assemble(
         packages=in_order(package_sets),
         l3s=l3_sets,
         cores=in_order(core_sets),
-        nodes=tuple(replace(node, cpus=cpus) for node, cpus in zip(by_id, node_sets)),
+        nodes=tuple(node._replace(cpus=cpus) for node, cpus in zip(by_id, node_sets)),
         processor=processor,
         warnings=tuple(dict.fromkeys(warnings)),
     )

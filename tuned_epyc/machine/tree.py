@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 
 from tuned_epyc.machine import cpuset
@@ -22,7 +23,7 @@ class Tree:
         return os.path.exists(self.path(name))
 
     def read(self, name: str) -> str:
-        with open(self.path(name), "rb", buffering=0) as file:
+        with io.FileIO(self.path(name)) as file:
             return file.readall().decode(errors="replace").strip()
 
     def get(self, name: str) -> str:

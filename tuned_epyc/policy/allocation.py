@@ -30,7 +30,11 @@ def free_cores(domain: Domain, free: CpuSet) -> list[CpuSet]:
 
 def take_cores(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
     """count whole cores of the free CPUs, in logical order."""
-    available = ((domain, free_cores(domain, free)) for domain in machine.domains)
+    available = (
+        (domain, free_cores(domain, free))
+        for domain in machine.domains
+        if not free.isdisjoint(domain.cpus)
+    )
     offers = [_Offer(domain, cores, len(cores)) for domain, cores in available if cores]
     chosen = _choose(offers, count, "core")
     # One domain gives less than all it has: one that is shared anyway, else the last.

@@ -7,7 +7,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tuned_epyc.errors import FitError, InputError, quote, some
 from tuned_epyc.machine import cpuset
@@ -35,16 +35,14 @@ _PCI = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})\.([0-7]
 _FORMS = "0-7, package:1, numa:0, l3:2-3, core:0:4, os=eth0, all, auto-core or auto-l3"
 
 
-@dataclass(frozen=True)
-class _Term:
+class _Term(NamedTuple):
     operation: str
     kind: str
     text: str
     find: _Find
 
 
-@dataclass(frozen=True)
-class Selector:
+class Selector(NamedTuple):
     text: str
     terms: tuple[_Term, ...]
 
@@ -170,7 +168,8 @@ def _walk(machine: Machine, steps: list[tuple[str, re.Match[str]]]) -> CpuSet:
         position = index_by_cpu(objects)
         found = set()
         for parent in parents:
-            inside = sorted({position[cpu] for cpu in parent if cpu in position})
+            touched = {position[cpu] for cpu in parent if cpu in position}
+            inside = sorted(n for n in touched if objects[n] <= parent)
             found |= {objects[inside[n]] for n in _pick(index, range(len(inside)))}
         parents = found
     return union(parents)

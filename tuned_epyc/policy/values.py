@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from fractions import Fraction
+from typing import NamedTuple
 
 from tuned_epyc.errors import InputError
 from tuned_epyc.machine.cpuset import MAX_CPUS
@@ -58,12 +57,18 @@ def cpu_count(text: str) -> int:
     return whole_number(text, 1, MAX_CPUS)
 
 
+def _times(decimal: str, factor: int) -> int:
+    """Exact, and rounded down."""
+    whole, _, fraction = decimal.partition(".")
+    return int(int(whole + fraction) * factor // 10 ** len(fraction))
+
+
 def size(text: str) -> int:
     """Bytes. Every unit is a power of 1024, as it is for the kernel."""
     match = _SIZE.fullmatch(text.lower())
     if not match:
         raise InputError("write a size with its unit, such as 512M, 16G or 1048576kB")
-    return int(Fraction(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+    return _times(match[1], 1 << 10 * " kmgt".index(match[2] or " "))
 
 
 def page_size(text: str) -> int:
@@ -81,25 +86,24 @@ def format_size(amount: int) -> str:
     return f"{amount}B" if amount else "0"
 
 
-@dataclass(frozen=True)
-class Amount:
+class Amount(NamedTuple):
     """An amount of memory. Only one of the fields is set."""
 
     pages: int = 0
     size: int = 0
-    share: Fraction = Fraction(0)
+    percent: str = "0"
 
     def in_bytes(self, total: int, page: int = 0) -> int:
-        return self.pages * page + self.size + int(self.share * total)
+        return self.pages * page + self.size + _times(self.percent, total) // 100
 
 
 def memory_amount(text: str) -> Amount:
     if _SIZE.fullmatch(text.lower()):
         return Amount(size=size(text))
     match = _SHARE.fullmatch(text)
-    if not match or Fraction(match[1]) >= 100:
+    if not match or _times(match[1], 1) >= 100:
         raise InputError("write a size (16G) or a share below 100% (80%)")
-    return Amount(share=Fraction(match[1]) / 100)
+    return Amount(percent=match[1])
 
 
 def page_amount(text: str) -> Amount:

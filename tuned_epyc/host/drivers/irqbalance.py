@@ -54,9 +54,9 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
                 self._resuming[key] = original
 
     def finish(self) -> None:
-        with self.attempt("irqbalance", "make systemd take the change"):
-            self._systemd.reload_if_needed()
-            for key, original in self._resuming.items():
+        for key, original in self._resuming.items():
+            with self.attempt("rollback", "resume irqbalance"):
+                self._systemd.reload_if_needed()
                 if (
                     original["running"]
                     and self._systemd.show(UNIT, "LoadState")["LoadState"] == "loaded"

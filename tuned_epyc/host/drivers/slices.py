@@ -75,8 +75,7 @@ class SliceDriver(Driver[CpuSetting]):
                 return
             for unit, limit in limits.items():
                 systemd.set_drop_in(unit, limit.drop_in(unit))
-            systemd.reload_if_needed()
-            self.host.systemctl("start", "--", *pools)
+            self._start(pools)
             for unit, limit in limits.items():
                 self._set_cpuset(unit, cpus=pack(limit.cpus), mems=pack(limit.nodes))
             is_partition = self.host.get(_PARTITION) == "root"
@@ -86,6 +85,16 @@ class SliceDriver(Driver[CpuSetting]):
         for finding in map(self.check, settings):
             if not finding.passes:
                 self.note(finding.setting.section, f"{finding.setting.label}: {finding.cause}")
+
+    def _start(self, pools: list[str]) -> None:
+        """A slice that is new to systemd reads its drop-in as it starts, with no reload.
+
+        Where a cpuset change erases pins, the reload must come while they are being kept.
+        """
+        self.host.systemctl("start", "--", *pools)
+        have_cpusets = all(self.host.exists(f"{folder_of(unit)}/cpuset.cpus") for unit in pools)
+        if not have_cpusets or not cgroups.keeps_pins(self.host):
+            self.context.systemd.reload_if_needed()
 
     def release(self, kept: Sequence[CpuSetting]) -> None:
         confinement = _confinement(kept)
