@@ -1,0 +1,1 @@
+"""Emulated EPYC servers with a real kernel, systemd and TuneD."""

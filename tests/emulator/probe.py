@@ -1,0 +1,118 @@
+"""Runs inside the guest: reads the kernel's state with none of the product's code.
+
+With "watch KEY..." it polls those parts until /run/stop-watching exists, and prints each state seen.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from glob import glob
+
+import schedutils
+
+KNOBS = [
+    "/proc/sys/kernel/numa_balancing",
+    "/proc/sys/vm/zone_reclaim_mode",
+    "/sys/kernel/mm/ksm/run",
+    "/sys/kernel/mm/ksm/merge_across_nodes",
+    "/proc/irq/default_smp_affinity",
+    "/sys/devices/virtual/workqueue/cpumask",
+]
+
+
+def read(path):
+    with contextlib.suppress(OSError), open(path) as file:
+        return file.read().strip()
+    return ""
+
+
+def cpus(text):
+    spans = [[int(n) for n in part.split("-")] for part in text.split(",") if part]
+    return [cpu for span in spans for cpu in range(span[0], span[-1] + 1)]
+
+
+def knobs():
+    return {os.path.basename(path): read(path) for path in KNOBS}
+
+
+def pages():
+    found = {"2M": {}, "1G": {}}
+    for path in sorted(glob("/sys/devices/system/node/node*/hugepages/*/nr_hugepages")):
+        if int(read(path)):
+            found["2M" if "2048kB" in path else "1G"][path.split("/")[5][4:]] = int(read(path))
+    return found
+
+
+def irqs():
+    """By name. Bridges share one, so theirs get the number too."""
+    found = {}
+    for number in filter(str.isdigit, os.listdir("/proc/irq")):
+        if name := read(f"/sys/kernel/irq/{number}/actions"):
+            key = f"{name} {number}" if name.startswith("PCIe") else name
+            found[key] = cpus(read(f"/proc/irq/{number}/smp_affinity_list"))
+    return found
+
+
+def threads(kernel=False):
+    """The affinity of each thread that can be moved."""
+    found = {}
+    for path in glob("/proc/[0-9]*/task/*/stat"):
+        head, _, tail = read(path).rpartition(") ")
+        if head:
+            thread, name = head.split(" (", 1)
+            flags = int(tail.split()[6])
+            if bool(flags & 0x200000) == kernel and not flags & 0x4000000:
+                with contextlib.suppress(OSError, SystemError):
+                    found[f"{name} {thread}"] = schedutils.get_affinity(int(thread))
+    return found
+
+
+def kernel_threads():
+    return {name: on for name, on in threads(kernel=True).items() if not name.startswith("irq/")}
+
+
+def pinned():
+    return {name: on for name, on in threads().items() if name.startswith("pinned")}
+
+
+def slices():
+    folders = glob("/sys/fs/cgroup/epyc.slice") + glob("/sys/fs/cgroup/epyc.slice/*.slice")
+    return {os.path.basename(f): cpus(read(f"{f}/cpuset.cpus.effective")) for f in folders}
+
+
+def partition():
+    return read("/sys/fs/cgroup/epyc.slice/cpuset.cpus.partition")
+
+
+def system_cpus():
+    return cpus(read("/sys/fs/cgroup/system.slice/cpuset.cpus.effective") or "0-15")
+
+
+def files():
+    patterns = "systemd/system/*.d/*", "systemd/system/irqbalance*", "tuned-epyc/*.json*"
+    return sorted(path for pattern in patterns for path in glob(f"/run/{pattern}"))
+
+
+def irqbalance():
+    show = ["systemctl", "show", "--value", "-p", "LoadState,ActiveState", "irqbalance"]
+    return " ".join(
+        subprocess.run(show, capture_output=True, text=True, check=False).stdout.split()
+    )
+
+
+def snapshot(keys):
+    return json.dumps({key: globals()[key]() for key in keys}, sort_keys=True)
+
+
+if sys.argv[1] == "watch":
+    seen, polls = set(), 0
+    while not os.path.exists("/run/stop-watching"):
+        seen.add(snapshot(sys.argv[2:]))
+        polls += 1
+        if polls == 1:
+            open("/run/watching", "w").close()
+    print(json.dumps({"polls": polls, "seen": [json.loads(state) for state in seen]}))
+else:
+    print(snapshot(sys.argv[1:]))

@@ -1,0 +1,60 @@
+"""The emulated hardware, as QEMU arguments."""
+
+from dataclasses import dataclass
+
+# Software emulation drops topoext, and with it the L3 domains, unless features are forced.
+PROCESSOR = (
+    "qemu64,vendor=AuthenticAMD,family=25,model=1,model-id=AMD EPYC 7003 (emulated),+ssse3,"
+    "+sse4.1,+sse4.2,+popcnt,+pdpe1gb,+topoext,-svm,xlevel=0x8000001e,level=13,x-force-features=on"
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    smp: str = "16,sockets=2,dies=2,cores=2,threads=2"
+    nodes: tuple = (("0-7", 2048), ("8-15", 2048))  # CPUs and MiB
+    nic_nodes: tuple = (0, 1)
+    kernel_arguments: str = ""
+
+    def qemu_arguments(self):
+        words = f"-cpu|{PROCESSOR}|-smp|{self.smp}|-m|{sum(mib for _, mib in self.nodes)}M".split(
+            "|"
+        )
+        for number, (cpus, mib) in enumerate(self.nodes):
+            node = f"node,nodeid={number}" + (f",cpus={cpus}" if cpus else "")
+            if mib:
+                words += ["-object", f"memory-backend-ram,id=ram{number},size={mib}M"]
+                node += f",memdev=ram{number}"
+            words += ["-numa", node]
+        # The two NICs are wired to each other and to nothing else.
+        for n, (node, model) in enumerate(zip(self.nic_nodes, ("virtio-net-pci", "e1000e"))):
+            words += ["-netdev", f"hubport,id=wire{n},hubid=0"]
+            for device in (
+                f"pxb-pcie,id=pxb{n},bus_nr={128 + 64 * n},numa_node={node},bus=pcie.0",
+                f"pcie-root-port,id=port{n},bus=pxb{n},chassis={n + 1}",
+                f"pcie-root-port,id=spare{n},bus=pxb{n},chassis={n + 11}",
+                f"{model},netdev=wire{n},romfile=,bus=port{n}",
+            ):
+                words += ["-device", device]
+        return words
+
+
+# L3s 0-3, 4-7, 8-11 and 12-15, siblings adjacent. Large enough for two 1G pages a node.
+TWO_SOCKETS = Shape("two-sockets", nodes=(("0-7", 6144), ("8-15", 6144)))
+# Node 1, which holds the e1000e, has no memory. Node 4 has no CPUs.
+ODD_NODES = Shape(
+    "odd-nodes",
+    nodes=(("0-3", 1024), ("4-7", 0), ("8-11", 1024), ("12-15", 1024), ("", 1024)),
+)
+ONE_CORE = Shape("one-core", "2,sockets=1,dies=1,cores=1,threads=2", (("0-1", 2048),), (0, 0))
+ONE_L3_CGROUP_V1 = Shape(
+    "one-l3-v1",
+    "4,sockets=1,dies=1,cores=2,threads=2",
+    (("0-3", 2048),),
+    (0, 0),
+    "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1",
+)
+
+VIRTIO_NIC, VIRTIO_PCI = "enp129s0", "0000:81:00.0"
+E1000E_NIC, E1000E_PCI = "enp193s0", "0000:c1:00.0"

@@ -1,0 +1,162 @@
+import importlib
+import logging
+import os
+import pkgutil
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import tuned_epyc
+from tests.support import debian, machines
+from tests.support.kernel import FakeHost
+from tuned_epyc.cli.main import main
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine import source
+from tuned_epyc.machine.tree import Tree
+
+debian.use_tuned()
+
+ROOT = Path(__file__).parents[2]
+REAL_MACHINES = ROOT.parent / "shared/machines"
+
+
+def pytest_generate_tests(metafunc):
+    if "real_machine" in metafunc.fixturenames:
+        names = sorted(p.name for glob in ("*.xml", "sysfs-*") for p in REAL_MACHINES.glob(glob))
+        metafunc.parametrize("real_machine", names or ["none"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def never_tune_this_machine(monkeypatch):
+    def within_a_folder(method):
+        def call(host, *arguments):
+            assert host.root, "a test tried to change the real host"
+            return method(host, *arguments)
+
+        return call
+
+    for name in ("write", "save", "make_folder", "symlink", "remove", "remove_if_empty"):
+        monkeypatch.setattr(Host, name, within_a_folder(getattr(Host, name)))
+    for name in ("set_affinity", "systemctl", "write_from_node"):
+        monkeypatch.delattr(Host, name)
+
+
+@pytest.fixture(scope="session")
+def real_file(tmp_path_factory):
+    """The path of a real machine's description, unpacked if need be."""
+    if not REAL_MACHINES.is_dir():
+        pytest.skip("the topologies of real servers are not in ../shared/machines")
+    folder = tmp_path_factory.mktemp("real")
+
+    def find(name):
+        if not name.startswith("sysfs-"):
+            return REAL_MACHINES / name
+        if not (folder / name).exists():
+            with tarfile.open(REAL_MACHINES / name) as archive:
+                archive.extraction_filter = getattr(tarfile, "tar_filter", None)
+                archive.extractall(folder / name)
+        return next((folder / name).iterdir())
+
+    return find
+
+
+@pytest.fixture
+def real_machine(request, real_file):
+    return real_file(request.param)
+
+
+@pytest.fixture
+def small_machine():
+    """Two nodes of two L3s of two cores, siblings +8, with a NIC on each node and a disk."""
+    machine = machines.with_device(machines.epyc(), "eth0", 0, 3)
+    machine = machines.with_device(machine, "eth1", 1, 3)
+    return machines.with_device(machine, "nvme0n1", 1, 2, "nvme", managed=True)
+
+
+@pytest.fixture
+def make_host(tmp_path_factory, monkeypatch):
+    """Makes a fake kernel, and the product takes it for the running system."""
+    found = pkgutil.walk_packages(tuned_epyc.__path__, "tuned_epyc.")
+    modules = [
+        importlib.import_module(m.name) for m in found if ".cli." in m.name or "session" in m.name
+    ]
+
+    def make(machine):
+        host = FakeHost(tmp_path_factory.mktemp("host"), machine)
+        for module in [*modules, importlib.import_module("tuned_epyc.host.system")]:
+            if hasattr(module, "Host"):
+                monkeypatch.setattr(module, "Host", lambda: host)
+        monkeypatch.setattr(source, "Tree", lambda path: host if path == "/" else Tree(path))
+        return host
+
+    return make
+
+
+@pytest.fixture
+def host(make_host, small_machine):
+    return make_host(small_machine)
+
+
+@pytest.fixture
+def etc(tmp_path, monkeypatch):
+    """Stands for /etc/tuned, with the shipped profiles in it and TuneD's stock ones behind."""
+    from tuned import consts
+
+    folder = tmp_path / "etc"
+    shutil.copytree(ROOT / "profiles", folder)
+    for path in folder.glob("*/tuned.conf"):
+        path.write_text(path.read_text().replace("/etc/tuned/", f"{folder}/"))
+    for path in folder.glob("*/*-variables.conf"):
+        path.rename(folder / path.name)
+    folders = [str(debian.stock_profiles()), str(folder)]
+    monkeypatch.setattr(consts, "LOAD_DIRECTORIES", folders, raising=False)
+    for name in ("ACTIVE_PROFILE_FILE", "PROFILE_MODE_FILE", "POST_LOADED_PROFILE_FILE"):
+        monkeypatch.setattr(consts, name, str(folder / name.lower().removesuffix("_file")))
+    return folder
+
+
+@pytest.fixture
+def daemon(etc, monkeypatch):
+    import tuned.plugins
+    import tuned.profiles.functions
+    from tuned import consts
+
+    from tests.support.daemon import Daemon
+
+    for package in (tuned.plugins, tuned.profiles.functions):
+        monkeypatch.setattr(
+            package, "__path__", [*package.__path__, str(ROOT / "tuned_epyc/plugins")]
+        )
+    daemon = Daemon(consts.LOAD_DIRECTORIES)
+    logging.getLogger("tuned").addHandler(daemon)
+    yield daemon
+    daemon.stop()
+    logging.getLogger("tuned").removeHandler(daemon)
+
+
+@pytest.fixture
+def command(capsys, etc):
+    """Runs tuned-epyc. Returns what it printed, or its error message when it should fail."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        returned = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        assert returned == status, out + err
+        return err if status >= 2 else out
+
+    return run
+
+
+@pytest.fixture
+def golden():
+    def compare(name, text):
+        path = Path(__file__).parent / "golden" / f"{name}.txt"
+        if os.environ.get("UPDATE_GOLDEN"):
+            path.write_text(text)
+        assert text == path.read_text()
+        assert max(map(len, text.splitlines())) <= 80
+
+    return compare

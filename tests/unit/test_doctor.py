@@ -1,0 +1,95 @@
+import json
+
+import pytest
+
+from tests.support import machines
+from tests.support.machines import G
+from tuned_epyc.cli.main import main
+from tuned_epyc.host.doctor import exam
+
+CPU0 = "/sys/devices/system/cpu/cpu0"
+DOMAIN = "<domain><name>db</name><cputune><vcpupin vcpu='0' cpuset='0-3,^2'/></cputune></domain>"
+KUBELET = 'cpuManagerPolicy: static\nreservedSystemCPUs: "{}"'
+BIG_PROCESS = {"/proc/101/status": "VmRSS:\t 1048576 kB"}
+MAPS = "7f00 {} anon=262144 N{}=262144 kernelpagesize_kB=4"
+
+
+@pytest.fixture
+def examine(daemon, capsys, monkeypatch):
+    def run(host, profile="epyc-virtual-host", later=None, text=False):
+        daemon.start(daemon.load(profile))
+        monkeypatch.setattr(exam.time, "sleep", lambda _: host.put(later or {}))
+        host.changes.clear()
+        status = main(["doctor", *([] if text else ["--json"])])
+        output = capsys.readouterr().out
+        assert status == ("remedy" in output)
+        assert host.changes == []
+        return output if text else [finding["id"] for finding in json.loads(output)["findings"]]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("files", "found"),
+    [
+        ({}, []),
+        ({"/proc/77/comm": "numad"}, ["numad"]),
+        ({"/etc/sysctl.d/a.conf": " kernel/numa_balancing = 0"}, ["sysctl"]),
+        ({"/etc/sysctl.d/a.conf": "kernel.numa_balancing=3\n#vm.zone_reclaim_mode=1"}, []),
+        ({"/usr/lib/sysctl.d/a.conf": "vm.zone_reclaim_mode=1", "/etc/sysctl.d/a.conf": ""}, []),
+        ({"/etc/systemd/network/10-nic.link": "[Link]\nIRQAffinityPolicy=spread"}, ["link-irq"]),
+        ({"/sys/devices/system/cpu/isolated": "2-3"}, ["isolcpus"]),
+        ({"/etc/libvirt/qemu/db.xml": DOMAIN}, ["libvirt-overlap"]),
+        ({"/var/lib/kubelet/config.yaml": KUBELET.format("0,8")}, ["kubelet-overlap"]),
+        ({"/var/lib/kubelet/config.yaml": KUBELET.format("0,4,8,12")}, []),
+        ({"/proc/xen/capabilities": "control_d"}, ["xen-dom0"]),
+        ({f"{CPU0}/cpufreq/scaling_governor": "powersave"}, ["governor"]),
+        ({f"{CPU0}/cpufreq/scaling_governor": "performance"}, []),
+        ({f"{CPU0}/cpuidle/state2/disable": 1}, ["no-idle"]),
+        ({"/proc/cmdline": "idle=poll iommu=pt"}, ["no-idle", "sev-snp"]),
+        ({**BIG_PROCESS, "/proc/101/numa_maps": MAPS.format("default", 1)}, ["far-memory"]),
+        ({**BIG_PROCESS, "/proc/101/numa_maps": MAPS.format("default", 0)}, []),
+        ({**BIG_PROCESS, "/proc/101/numa_maps": MAPS.format("interleave:1", 1)}, []),
+    ],
+)
+def test_findings(host, examine, files, found):
+    host.put(files)
+    assert examine(host) == found
+
+
+@pytest.mark.parametrize(
+    ("later", "found"),
+    [
+        ({}, []),
+        ({"/proc/vmstat": "numa_miss 9000\npgscan_direct 9000"}, ["numa-miss", "direct-reclaim"]),
+        ({f"{CPU0}/cpuidle/state2/usage": 15}, ["deep-idle"]),
+    ],
+)
+def test_only_rising_counters_count(host, examine, later, found):
+    host.put(
+        {"/proc/vmstat": "numa_miss 5000\npgscan_direct 5000", f"{CPU0}/cpuidle/state2/usage": 5}
+    )
+    assert examine(host, "epyc-latency", later) == found
+
+
+def one_node():
+    machine = machines.epyc()
+    return machine._replace(nodes=(machine.nodes[0]._replace(cpus=machine.cpus),))
+
+
+@pytest.mark.parametrize(
+    ("name", "machine"),
+    [
+        ("healthy", machines.epyc(2, 4)),
+        ("numa-off", one_node()),
+        (
+            "uneven",
+            machines.with_nodes(machines.epyc(2, 2), {1: {"memory": 0}, 2: {"memory": 32 * G}}),
+        ),
+        ("invented-l3", machines.epyc(1, 1, 1, 12)),
+    ],
+)
+def test_platforms(make_host, examine, golden, name, machine):
+    host = make_host(machine)
+    host.put({"/proc/cpuinfo": host.read("/proc/cpuinfo") + "\nflags\t: fpu hypervisor"})
+    golden(f"doctor-{name}", examine(host, text=True))

@@ -1,0 +1,157 @@
+"""Crashes, a damaged journal and a full disk, on a fake kernel."""
+
+import json
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.support import machines, planning
+from tests.support.kernel import Killed
+from tuned_epyc.host import applied, journal, tuner
+from tuned_epyc.host.events import Changes
+from tuned_epyc.host.keeper import Keeper
+
+MACHINE = machines.with_nodes(
+    machines.with_device(machines.epyc(2, 1, 2, 1, threads=1), "eth0", 1, 2),
+    {0: {"hugepages": {2 << 20: 4}}},
+)
+REST = "[epyc_numa]\nbalancing=off\n[epyc_hugepages]\nnode.0=16\n[epyc_irq]\n"
+FIRST = REST + "[epyc_partition]\nisolation=confine\npool.db=1 core"
+SECOND = "[epyc_hugepages]\nnode.0=8\n[epyc_partition]\nisolation=confine\nhousekeeping=1"
+
+
+def start(host, text):
+    keeper = Keeper(host, "test", planning.sections(text), lambda remark: None)
+    keeper.apply()
+    return keeper
+
+
+def passes(keeper):
+    findings, problems = keeper.verify()
+    return not problems and all(finding.passes for finding in findings)
+
+
+@pytest.fixture
+def host(make_host):
+    return make_host(MACHINE)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(
+    ("prepare", "action"),
+    [
+        (None, lambda host: start(host, FIRST)),
+        (FIRST, lambda host: start(host, SECOND)),
+        (FIRST, tuner.restore),
+    ],
+    ids=["apply", "switch", "rollback"],
+)
+def test_a_kill_after_any_single_change_loses_nothing(make_host, prepare, action, restarts):
+    for survived in range(1000):
+        host = make_host(MACHINE)
+        before = host.state()
+        if prepare:
+            start(host, prepare)
+        host.dies_after = len(host.changes) + survived
+        try:
+            action(host)
+            break
+        except Killed:
+            host.dies_after = None
+        if restarts:
+            assert passes(start(host, FIRST)), host.changes
+        assert tuner.restore(host) == []
+        assert host.state() == before, host.changes
+        assert host.entries(journal.STATE_FOLDER) == ["lock"]
+        shutil.rmtree(host.root)
+    assert 20 < survived < 999
+
+
+def test_a_second_apply_and_verify_change_nothing(host):
+    start(host, FIRST)
+    host.changes.clear()
+    keeper = start(host, FIRST)
+    assert passes(keeper)
+    assert [change for change in host.changes if change[0] in ("write", "systemctl")] == []
+    host.changes.clear()
+    keeper.verify()
+    assert host.changes == []
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:40], "is damaged"),
+        (lambda text: text.replace("0-3", "0-2"), "is damaged"),
+        (lambda text: "[]", "is damaged"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "from a newer tuned-epyc"),
+    ],
+)
+def test_a_damaged_journal_stops_every_change(host, damage, message):
+    start(host, FIRST)
+    damaged = damage(host.read(journal.JOURNAL))
+    host.put({journal.JOURNAL: damaged})
+    before = host.state()
+    assert message in str(start(host, SECOND).verify()[1])
+    with pytest.raises(journal.JournalError, match=message):
+        tuner.restore(host)
+    assert (host.state(), host.read(journal.JOURNAL)) == (before, damaged.strip())
+
+
+def test_a_full_disk_stops_an_apply_but_no_rollback(host):
+    before = host.state()
+    host.is_full = True
+    assert "No space left on device" in str(start(host, FIRST).verify()[1])
+    assert host.state() == before
+    host.is_full = False
+    start(host, FIRST)
+    host.is_full = True
+    assert tuner.restore(host) == []
+    assert host.state() == before and not host.exists(journal.JOURNAL)
+
+
+def test_only_root_can_write_the_state_whatever_the_umask(host):
+    umask = os.umask(0)
+    try:
+        start(host, FIRST)
+    finally:
+        os.umask(umask)
+    paths = journal.STATE_FOLDER, journal.JOURNAL, applied.PLAN, journal.LOCK
+    assert [host.stat(path).st_mode & 0o777 for path in paths] == [0o755, 0o644, 0o644, 0o600]
+
+
+def test_the_applied_plan_reads_back_whole(host):
+    keeper = start(host, FIRST + "\nboot=on\nmemory.db=bind\ntypo=1")
+    assert applied.load(host) == keeper.plan
+
+
+def test_a_journal_of_format_1_restores_everything(host):
+    """The file is what release 0.1.0 stores. It must never be regenerated."""
+    before = host.state()
+    start(host, FIRST)
+    stored = Path(__file__).with_name("stored") / "journal-1.json"
+    host.put({journal.JOURNAL: json.dumps(json.loads(stored.read_text()))})
+    assert tuner.restore(host) == []
+    assert host.state() == before
+
+
+def test_events_and_verify_do_not_race_with_restore(host):
+    before, keeper = host.state(), start(host, FIRST)
+    stop = threading.Event()
+
+    def storm():
+        while not stop.is_set():
+            keeper.refresh(Changes(devices=True, cpus=True))
+            keeper.verify()
+
+    thread = threading.Thread(target=storm)
+    thread.start()
+    stop.wait(0.05)
+    failures = tuner.restore(host)
+    stop.wait(0.1)
+    stop.set()
+    thread.join()
+    assert (failures, host.state()) == ([], before)

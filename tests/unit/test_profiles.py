@@ -1,0 +1,212 @@
+"""The shipped profiles and plugins, under TuneD's own loader and unit manager."""
+
+import importlib.util
+import re
+
+import pytest
+from tuned.profiles.exceptions import InvalidProfileException
+from tuned.profiles.functions import base as tuned_functions
+
+from tuned_epyc.host import applied
+from tuned_epyc.plugins import successor
+from tuned_epyc.policy.planner import POLICIES
+from tuned_epyc.policy.settings import Hugepages
+from tuned_epyc.policy.variables import VARIABLES
+
+DEFAULTS = {
+    "epyc-throughput": "none auto-core auto on off - - 2M -",
+    "epyc-hpc": "none auto-core auto off off - always 2M -",
+    "epyc-virtual-host": "steer auto-core auto on off - - 1G -",
+    "epyc-latency": "steer auto-l3 auto off off - never 1G -",
+}
+
+
+def values(daemon):
+    return " ".join(daemon.variables.get_env()[f"TUNED_{name}"] or "-" for name in VARIABLES)
+
+
+def child(etc, text, parent="epyc-hpc", name="mine"):
+    (etc / name).mkdir(exist_ok=True)
+    (etc / name / "tuned.conf").write_text(f"[main]\ninclude={parent}\n{text}\n")
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_apply_verify_and_roll_back(daemon, host, name):
+    before = host.state()
+    daemon.start(daemon.load(name))
+    assert values(daemon) == DEFAULTS[name]
+    assert daemon.verify() and daemon.said == daemon.errors == []
+    assert host.read("/proc/sys/vm/zone_reclaim_mode") == "0"
+    host.put({"/proc/sys/vm/zone_reclaim_mode": 1})
+    assert not daemon.verify()
+    assert daemon.errors == ["verify: failed: [epyc_numa] vm.zone_reclaim_mode: wanted 0, actual 1"]
+    daemon.stop()
+    assert host.state() == before
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_the_variables_file_shows_every_default(daemon, etc, name):
+    path = etc / f"{name}-variables.conf"
+    assert all(line.startswith("#") for line in path.read_text().splitlines() if line)
+    shown = dict(re.findall(r"(?m)^#(epyc_\w+)=(.*)$", path.read_text()))
+    assert " ".join(shown[variable] or "-" for variable in VARIABLES) == DEFAULTS[name]
+
+
+def test_values_leak_to_no_other_profile(daemon, etc, host):
+    (etc / "epyc-latency-variables.conf").write_text("epyc_ksm=on\nepyc_hugepages_per_node=2")
+    daemon.load("epyc-latency")
+    old = daemon.load("epyc-throughput")
+    assert values(daemon) == DEFAULTS["epyc-throughput"]
+    daemon.start(old)
+    planned = applied.load(host)
+    daemon.stop()
+    (etc / "epyc-latency-variables.conf").write_text("epyc_hugepages_per_node=2\nepyc_ksm=maybe")
+    with pytest.raises(InvalidProfileException, match="epyc_ksm='maybe': write on or off"):
+        daemon.load("epyc-latency")
+    daemon.start(old)
+    assert applied.load(host) == planned
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "epyc_hugepages_per_node=8\nepyc_isolation=steer",
+        "\ufeff[variables]\r\n\r\n  EPYC_HUGEPAGES_PER_NODE = '8'  # a few\r\n\tepyc_isolation=\u201cSteer\u201d\r\n",
+        "; note\nmine=4\nepyc_isolation=none\nepyc_isolation=steer\nepyc_hugepages_per_node=${f:s2kb:16}",
+    ],
+)
+def test_a_variables_file_as_people_save_it(daemon, etc, host, text):
+    (etc / "epyc-hpc-variables.conf").write_bytes(text.encode())
+    daemon.start(daemon.load("epyc-hpc"))
+    planned = applied.load(host)
+    assert (planned.layout.isolation, [p.count for p in planned.of(Hugepages)]) == ("steer", [8, 8])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "\nepyc_hugepage_per_node=8",
+            "line 2: 'epyc_hugepage_per_node' is no variable; did you mean epyc_hugepages_per_node?",
+        ),
+        ("epic_isolation=steer", "did you mean epyc_isolation?"),
+        ("isolation=steer", "did you mean epyc_isolation?"),
+        ("epyc_isolation: steer", "is not name=value"),
+        ("epyc_housekeeping=4-15,x", "epyc_housekeeping='4-15,x'"),
+        ("epyc_housekeeping=${undefined}", "is no selector"),
+        ("epyc_hugepages_per_node=150%", "a share below 100%"),
+        ("#" * (2 << 20), "past the limit of 1 MiB"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_wrong_variable_refuses_the_profile(daemon, etc, text, message):
+    (etc / "epyc-hpc-variables.conf").write_text(text)
+    with pytest.raises(InvalidProfileException, match=re.escape(message)):
+        daemon.load("epyc-hpc")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[variables]\nepyc_tph=never", "did you mean epyc_thp?"),
+        ("[variables]\nmine=${f:epyc_cpus:7-3}", "runs backwards"),
+        ("[epyc_hugepage]", "did you mean epyc_hugepages?"),
+        ("[nic]\ntype=epyc_irq\npriority=high", "write a whole number"),
+    ],
+)
+def test_a_wrong_child_is_refused(daemon, etc, text, message):
+    child(etc, text)
+    with pytest.raises(InvalidProfileException, match=re.escape(message)):
+        daemon.load("mine")
+
+
+def test_an_option_that_tuned_keeps_for_itself_is_not_ignored(daemon, etc, host):
+    child(etc, "[nic]\ntype=epyc_irq\ndevices=eth0")
+    daemon.start(daemon.load("mine"))
+    assert "'devices' is no option of epyc_irq" in daemon.said[0] and not daemon.verify()
+
+
+def test_a_crash_in_planning_fails_verify(daemon, host):
+    host.put({"/sys/devices/system/node/node0/distance": "far"})
+    daemon.start(daemon.load("epyc-hpc"))
+    assert "cannot apply" in daemon.said[0] and not daemon.verify()
+
+
+def test_the_cpus_function(daemon, etc, host):
+    child(etc, "[variables]\nmine=${f:epyc_cpus:pci=0000:02:00.0 ~core:4:2}")
+    daemon.load("mine")
+    assert daemon.variables.expand("${mine}") == "6-7,14-15"
+
+
+def test_plugins_list_their_options(daemon):
+    for name, policy in POLICIES.items():
+        plugin = daemon.repository.create(name)
+        assert plugin.name == name and name in plugin.__doc__
+        assert (
+            [*plugin._get_config_options()]
+            == [*plugin.get_config_options_hints()]
+            == [o.name for o in policy.options]
+        )
+
+
+def test_what_the_parents_would_break_is_dropped(daemon, etc):
+    """boost came with TuneD 2.27, and the sysctls are those of 2.15."""
+    sysctls = (
+        "kernel.sched_migration_cost_ns=1\nvm.hugepages_treat_as_movable=0\nkernel.numa_balancing=0"
+    )
+    for parent in ("throughput-performance", "hpc-compute", "virtual-host", "latency-performance"):
+        child(etc, f"[cpu]\nboost=1\nforce_latency=1\n[sysctl]\n{sysctls}", parent, parent)
+    for name in DEFAULTS:
+        units = daemon.load(name).units
+        assert "boost" not in units["cpu"].options and "bootloader" not in units
+        assert ("force_latency" in units["cpu"].options) == (name != "epyc-virtual-host")
+        assert not re.search("sched_|numa_bal|zone_rec|treat_as", str(units["sysctl"].options))
+
+
+def test_the_function_constructor_of_tuned_2_28(monkeypatch):
+    class Function:
+        def __init__(self, nargs_max, nargs_min=None):
+            self.arguments = nargs_max, nargs_min
+
+    monkeypatch.setattr(tuned_functions, "Function", Function)
+    spec = importlib.util.find_spec("tuned_epyc.plugins.functions")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    assert module.EpycFunction().arguments == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("following", "kept"),
+    [
+        ("epyc-hpc", set(POLICIES)),
+        ("epyc-latency epyc-boot", set(POLICIES) - {"epyc_numa"}),
+        ("mine", {"epyc_hugepages"}),
+        ("balanced", set()),
+        ("no-such-profile", set(POLICIES)),
+    ],
+)
+def test_what_a_switch_keeps(etc, host, following, kept):
+    from tuned import consts
+
+    child(etc, "[epyc_hugepages]\n[epyc_irq]\nenabled=false", "balanced")
+    controller = {"__name__": "tuned.daemon.controller"}
+    exec("def _switch_profile(profile_name, stop): return stop()", controller)
+    full = getattr(consts, "ROLLBACK_FULL", True)
+    assert (
+        controller["_switch_profile"](
+            following, lambda: successor.plugins_to_keep(host, "epyc-hpc", full)
+        )
+        == kept
+    )
+    assert successor.plugins_to_keep(host, "epyc-hpc", full) == set()
+
+
+@pytest.mark.parametrize(("full", "soft"), [(None, False), (2, 1)])
+def test_a_shutdown_undoes_nothing(host, monkeypatch, full, soft):
+    from tuned import consts
+
+    monkeypatch.delattr(consts, "ROLLBACK_FULL", raising=False)
+    if full:
+        monkeypatch.setattr(consts, "ROLLBACK_FULL", full, raising=False)
+    assert successor.plugins_to_keep(host, "epyc-hpc", soft) == set(POLICIES)
+    assert successor.plugins_to_keep(host, "epyc-hpc", full or True) == set()
