@@ -61,3 +61,6 @@ class Daemon(logging.Handler):
     def stop(self):
         self._manager.stop_tuning(getattr(consts, "ROLLBACK_FULL", True))
         self._manager.destroy_all()
+
+    def crash(self):
+        self._manager.destroy_all()

@@ -129,7 +129,7 @@ class FakeHost(Host):
         elif match := re.search(r"node(\d+)/compact", name):
             grants = self.grants.get(int(match[1]), [])
             del grants[: len(grants) > 1]
-        self.put({name: value})
+        self.put({name: value, **({f"{name}.effective": value} if name.endswith(".mems") else {})})
         if name.startswith(CGROUPS):
             self._settle_cgroups()
 
@@ -177,6 +177,8 @@ class FakeHost(Host):
             # As in the kernel, a cpuset that is in use is not emptied.
             if cpus := re.findall(r"AllowedCPUs=(.+)", text):
                 self.put({f"{folder}/cpuset.cpus": cpus[-1]})
+            if "AllowedMemoryNodes" in text:
+                self.put({f"{folder}/cpuset.mems": ""})
         self._settle_cgroups()
         return ""
 

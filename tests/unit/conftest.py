@@ -2,6 +2,7 @@ import importlib
 import logging
 import os
 import pkgutil
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -80,7 +81,7 @@ def make_host(tmp_path_factory, monkeypatch):
     """Makes a fake kernel, and the product takes it for the running system."""
     found = pkgutil.walk_packages(tuned_epyc.__path__, "tuned_epyc.")
     modules = [
-        importlib.import_module(m.name) for m in found if ".cli." in m.name or "session" in m.name
+        importlib.import_module(m.name) for m in found if re.search(r"cli\.|session|checks", m.name)
     ]
 
     def make(machine):

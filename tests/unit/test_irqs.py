@@ -198,3 +198,19 @@ def test_rollback_gives_no_device_the_value_of_another(host, small_machine):
     machines.write_device(eth0._replace(address="0000:09:00.0"), host.root, "5")
     tuner.restore(host)
     assert host.read("/proc/irq/100/smp_affinity_list") == "5"
+
+
+def test_a_late_device_gets_the_pool_and_the_routes_that_awaited_it(host, small_machine):
+    text = STEER + "pool.feed=1 l3 in os=eth7\n[epyc_irq]\nmatch=eth7\ncpus=pool:feed"
+    keeper = Keeper(host, "test", planning.sections(text), lambda _: None)
+    keeper.apply()
+    assert "'os=eth7' selects nothing" in problems(keeper.plan)
+    machines.write_device(with_device(small_machine, "eth7", 1, 1).devices[-1], host.root, "0-15")
+    keeper.refresh(Changes(devices=True))
+    findings, remaining = keeper.verify()
+    assert not remaining and all(finding.passes for finding in findings)
+    assert host.read("/sys/fs/cgroup/epyc.slice/epyc-feed.slice/cpuset.cpus") == "6-7,14-15"
+    assert (host.read("/proc/irq/108/smp_affinity_list"), host.irqbalance["ActiveState"]) == (
+        "6",
+        "inactive",
+    )

@@ -67,6 +67,21 @@ def test_values_leak_to_no_other_profile(daemon, etc, host):
     assert applied.load(host) == planned
 
 
+@pytest.mark.parametrize("typo", ["epyc_isolaton=steer", "epyc_thp=${f:strip:a}b"])
+def test_a_typo_at_a_restart_holds_the_tuning_until_it_is_turned_off(daemon, etc, host, typo):
+    before = host.state()
+    (etc / "epyc-latency-variables.conf").write_text("epyc_hugepages_per_node=2")
+    daemon.start(daemon.load("epyc-latency"))
+    tuned = host.state()
+    daemon.crash()
+    (etc / "epyc-latency-variables.conf").write_text(typo)
+    daemon.start(daemon.load("epyc-latency"))
+    assert host.state() == tuned and not daemon.verify()
+    assert typo.partition("=")[0] in daemon.errors[0] and len(daemon.errors) == 1
+    daemon.stop()
+    assert host.state() == before
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host import tasks, tuner
+from tuned_epyc.host import applied, tasks, tuner
 from tuned_epyc.host.drivers.base import Finding
 from tuned_epyc.host.events import Changes, Watcher
 from tuned_epyc.host.system import Host
@@ -37,6 +37,13 @@ class Keeper:
         self._known_cpus = self._machine.cpus
         self._thread_ids = tasks.kernel_thread_ids(host)
         self.plan = planner.make_plan(profile, sections, self._machine, tuner.gather_facts(host))
+
+    def hold(self, why: str) -> None:
+        """Keeps the applied plan, since the sections cannot be trusted. Verify fails."""
+        self._sections = ()
+        self.plan = replace(
+            applied.load(self._host) or self.plan, problems=(Remark("variables", why),)
+        )
 
     def watch(self) -> None:
         """Call it before apply, so that nothing in between is missed."""
@@ -92,34 +99,45 @@ class Keeper:
     def _follow_hardware(self, changes: Changes) -> None:
         epochs = {device.address: device.epoch for device in self._machine.devices}
         self._look()
-        machine = self._machine
-        if not machine.cpus <= self._known_cpus:  # The layout has no role for these CPUs yet.
-            self._known_cpus |= machine.cpus
-            facts = tuner.gather_facts(self._host)
-            self._apply(
-                planner.make_plan(self.plan.profile, self._sections, machine, facts), lambda _: True
-            )
-            return
-        renewed = {d.address for d in machine.devices if epochs.get(d.address) != d.epoch}
-        before = {route.key: (route.irq, route.cpus) for route in self.plan.of(Route)}
+        plan = self._next_plan()
+        renewed = {d.address for d in self._machine.devices if epochs.get(d.address) != d.epoch}
+        before = {setting.key: setting for setting in self.plan.settings}
+        # The kernel and some drivers reset affinities when a CPU comes or goes.
+        all_cpus = changes.cpus or plan.layout != self.plan.layout
 
         def touch(setting: Setting) -> bool:
             """Only what the change can have upset. An administrator's own change stays."""
-            if changes.cpus:  # The kernel and some drivers reset affinities then.
-                return isinstance(setting, (Route, KernelThreads, Slice, Confinement))
-            return isinstance(setting, Route) and (
-                setting.device in renewed or before.get(setting.key) != (setting.irq, setting.cpus)
-            )
+            old = before.get(setting.key)
+            if all_cpus and isinstance(setting, (Route, KernelThreads, Slice, Confinement)):
+                return True
+            if isinstance(setting, Route) and isinstance(old, Route):
+                return setting.device in renewed or (old.irq, old.cpus) != (
+                    setting.irq,
+                    setting.cpus,
+                )
+            return setting != old
 
-        plan = planner.reroute(self.plan, self._sections, machine)
         if plan != self.plan or renewed or changes.cpus:
             self._apply(plan, touch)
+
+    def _next_plan(self) -> Plan:
+        """Pools do not shift under running work, but for new CPUs or a device that they awaited."""
+        plan = planner.reroute(self.plan, self._sections, self._machine)
+        has_new_cpus = not self._machine.cpus <= self._known_cpus
+        self._known_cpus |= self._machine.cpus
+        if self._sections and (has_new_cpus or plan.problems):
+            facts = tuner.gather_facts(self._host)
+            fresh = planner.make_plan(plan.profile, self._sections, self._machine, facts)
+            if has_new_cpus or fresh.layout.pools.keys() > plan.layout.pools.keys():
+                return fresh
+        return plan
 
     def _adopt_threads(self, setting: KernelThreads) -> None:
         ids = tasks.kernel_thread_ids(self._host)
         born, self._thread_ids = ids - self._thread_ids, ids
         if movable := [n for n in born if tasks.movable_kernel_thread(self._host, n)]:
-            self._report(tuner.move_kernel_threads(self._host, setting, movable))
+            for note in tuner.move_kernel_threads(self._host, setting, movable):
+                self._say(note)
 
     def _apply(self, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> None:
         self.plan, notes, needs_reload = tuner.apply(self._host, plan, touch)

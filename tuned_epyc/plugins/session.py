@@ -20,6 +20,9 @@ from tuned_epyc.plugins import locate, successor
 from tuned_epyc.policy.plan import Remark, Section
 from tuned_epyc.policy.settings import BootArguments
 
+# Not an option that users can write: a name cannot hold "=".
+REFUSAL = "=refusal"
+
 
 def say(message: object) -> None:
     """The only log level that tuned-adm profile prints."""
@@ -100,7 +103,10 @@ class Session:
             Session.active = None
 
     def _new_keeper(self) -> Keeper:
-        return Keeper(self._host, locate.saved_profile(), self.sections, say)
+        keeper = Keeper(self._host, locate.saved_profile(), self.sections, say)
+        if refusal := next((s.options[REFUSAL] for s in self.sections if REFUSAL in s.options), ""):
+            keeper.hold(f"{refusal}. The earlier tuning stays until that is mended")
+        return keeper
 
     @contextmanager
     def _guard(self, what: str) -> Iterator[None]:
