@@ -1,0 +1,3 @@
+from tests.support import debian
+
+debian.use_tuned()

@@ -1,0 +1,11 @@
+"""make bench: we and our peers, side by side in one run. ARGS names the parts to run."""
+
+import sys
+
+from . import control, counts, tools
+
+PARTS = {"tools": tools.run, "control": control.run, "idle": control.run_idle, "counts": counts.run}
+
+for part in sys.argv[1:] or PARTS:
+    print(f"\n== {part}", flush=True)
+    PARTS[part]()

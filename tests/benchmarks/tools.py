@@ -1,0 +1,113 @@
+"""The command against hwloc, and how planning grows. These run on generated sysfs trees."""
+
+import contextlib
+import io
+import statistics
+import subprocess
+import tempfile
+import time
+import tracemalloc
+from unittest.mock import patch
+
+from tests.emulator.server import ROOT
+from tests.support import debian, machines, planning
+from tests.support.kernel import FakeHost
+from tuned_epyc.cli.main import main
+from tuned_epyc.host.keeper import Keeper
+from tuned_epyc.machine import cpuset
+
+from .report import ratio
+
+ROUNDS = 15
+PYTHON = "/usr/bin/python3"  # The one that the packages use.
+PROFILE = """
+    [epyc_partition]
+    isolation=confine
+    pool.feed=1 l3
+    pool.db=10 cores
+    [epyc_hugepages]
+    per_node=10%
+    [epyc_irq]
+"""
+
+
+def medians(*actions):
+    """In milliseconds. The actions take turns, so that a busy moment hits them all."""
+    times = [[] for _ in actions]
+    for _ in range(ROUNDS):
+        for own, action in zip(times, actions):
+            cpuset.parse.cache_clear()
+            cpuset.pack.cache_clear()
+            started = time.perf_counter()
+            action()
+            own.append((time.perf_counter() - started) * 1000)
+    return [*map(statistics.median, times)]
+
+
+def peak_kib(action):
+    tracemalloc.start()
+    action()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak >> 10
+
+
+def process(*words):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return lambda: subprocess.run(words, check=True, cwd=ROOT, **quiet)
+
+
+def against_hwloc(folder):
+    process(PYTHON, "-m", "compileall", "tuned_epyc")()
+    tree = machines.write_tree(machines.epyc(2, 4, 4, 16), f"{folder}/tree")
+    ours, selector = (PYTHON, "-m", "tuned_epyc"), "numa:all.l3:0"
+    for name, peer, own in (
+        (
+            "hwloc-calc / cpus",
+            ("hwloc-calc", "-i", tree, "--po", "-I", "pu", selector),
+            ("cpus", selector),
+        ),
+        ("lstopo / topology", ("lstopo-no-graphics", "-i", tree), ("topology",)),
+    ):
+        times = medians(process(*peer), process(*ours, *own, "--machine", tree))
+        ratio(f"{name}, 1,024 CPUs", *times, "ms", 2, at_least=True)
+
+
+def actions_on(folder, scale):
+    """96 CPUs with 400 IRQs, times scale. Without the start of Python, which would hide growth."""
+    machine = machines.epyc(2, 2, 3 * scale, 4, memory=256 * machines.G)
+    for number in range(10 * scale):
+        machine = machines.with_device(machine, f"eth{number}", number % 4, 40)
+    host = FakeHost(f"{folder}/{scale}", machine)
+
+    def plan():
+        return Keeper(host, "bench", planning.sections(PROFILE), lambda _: None)
+
+    def command(line):
+        def action():
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+                for name in ("cli.settings", "cli.planning", "cli.placement", "host.system"):
+                    stack.enter_context(patch(f"tuned_epyc.{name}.Host", lambda: host))
+                stack.enter_context(patch("tuned_epyc.machine.source.Tree", lambda _: host))
+                assert main(line.split()) == 0
+
+        return action
+
+    plan().apply()
+    return {
+        "plan": command(f"plan epyc-latency --profile-dir {debian.stock_profiles()}"),
+        "status": command("status"),
+        "vm, one of a quarter of the CPUs": command(f"vm --vcpus {24 * scale} --memory 8G"),
+        "vm, many of 4 vCPUs": command(f"vm --vcpus 4 --memory 1G --count {10 * scale}"),
+        "apply's planning": plan,
+    }
+
+
+def run():
+    with tempfile.TemporaryDirectory() as folder:
+        against_hwloc(folder)
+        small, large = actions_on(folder, 1), actions_on(folder, 10)
+        for name in small:
+            ratio(f"{name}: 10x / 1x", *medians(large[name], small[name]), "ms", 12)
+            ratio("  peak memory", peak_kib(large[name]), peak_kib(small[name]), "KiB", 12)
