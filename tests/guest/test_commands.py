@@ -1,5 +1,7 @@
 """The tuned-epyc command against a real kernel and a real libvirt."""
 
+import pytest
+
 from tests.emulator.shapes import E1000E_NIC
 
 from .expect import HOUSEKEEPING
@@ -10,6 +12,7 @@ FAR_MEMORY = """numactl -m 0 python3 -c 'import os, time
 memory = b"x" * (700 << 20); os.sched_setaffinity(0, [9]); open("/run/filled", "w"); time.sleep(999)'"""
 
 
+@pytest.mark.sampled("bullseye")
 def test_plan_shows_exactly_what_apply_does(quiet_server):
     server = quiet_server
     server.plug_nvme()
@@ -48,6 +51,7 @@ def test_plan_shows_exactly_what_apply_does(quiet_server):
     assert server.run(f"{AS_USER} tuned-epyc status") == server.run("tuned-epyc status")
 
 
+@pytest.mark.sampled("bookworm")
 def test_doctor(server):
     server.profile("epyc-hpc")
     assert server.run("tuned-epyc doctor") == "No findings."
@@ -90,7 +94,7 @@ def test_placed_vms_start_under_steer_and_confine(trixie):
         assert group in trixie.run(f"cat /proc/{pid}/cgroup")
         assert "huge" in trixie.run(f"grep 'bind:0.*N0=64' /proc/{pid}/numa_maps")
         [second] = trixie.json("vm --vcpus 2 --memory 64M")["vms"]
-        assert second["cells"] == [{"node": 1, "cpus": [10, 11], "memory": 64 << 20}]
+        assert second["cells"] == [{"node": 1, "cpus": [12, 13], "memory": 64 << 20}]
         trixie.verify()
         if isolation == "steer":
             trixie.run("virsh destroy db")

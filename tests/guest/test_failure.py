@@ -1,5 +1,7 @@
 """Restarts, crashes and bad input."""
 
+import pytest
+
 from tests.emulator.server import PACKAGE
 
 from .expect import HOUSEKEEPING, pages
@@ -44,6 +46,7 @@ def test_a_restart_an_upgrade_and_a_switch_disturb_nothing(quiet_server):
     server.assert_restored(before)
 
 
+@pytest.mark.sampled("bookworm")
 def test_a_crash_at_any_point_loses_no_original(quiet_server):
     server = quiet_server
     server.pin("worker", "5")
@@ -84,6 +87,7 @@ def test_a_crash_at_any_point_loses_no_original(quiet_server):
         server.assert_restored(before)
 
 
+@pytest.mark.sampled("bookworm")
 def test_a_damaged_journal_or_a_full_run_changes_nothing(quiet_server):
     server = quiet_server
     server.variables("epyc-hpc", hugepages_per_node=16, isolation="confine")
@@ -102,6 +106,7 @@ def test_a_damaged_journal_or_a_full_run_changes_nothing(quiet_server):
     assert server.state(*before) == before
 
 
+@pytest.mark.sampled("bullseye")
 def test_a_wrong_variable_refuses_the_profile_and_leaks_nowhere(server):
     server.variables("epyc-throughput", hugepages_per_node=8)
     server.profile("epyc-throughput")
@@ -132,6 +137,7 @@ def test_a_wrong_variable_refuses_the_profile_and_leaks_nowhere(server):
     assert "[madvise]" in server.run("cat /sys/kernel/mm/transparent_hugepage/enabled")
 
 
+@pytest.mark.sampled("trixie")
 def test_a_typo_at_a_restart_holds_the_tuning_and_fails_verify(quiet_server):
     server = quiet_server
     before = server.state()
@@ -147,6 +153,7 @@ def test_a_typo_at_a_restart_holds_the_tuning_and_fails_verify(quiet_server):
     server.assert_restored(before)
 
 
+@pytest.mark.sampled("trixie")
 def test_a_wrong_section_is_said_and_fails_verify(server):
     server.variables("epyc-hpc", hugepages_per_node=8)
     server.profile("epyc-hpc")
@@ -175,6 +182,7 @@ def test_a_wrong_section_is_said_and_fails_verify(server):
     assert "did you mean epyc_irq?" in server.attempt("tuned-adm profile mine").output
 
 
+@pytest.mark.sampled("bullseye")
 def test_a_plugin_that_does_not_load_cannot_pass_verify(server):
     tuned = "/usr/lib/python3/dist-packages/tuned"
     for broken, message in (
@@ -187,6 +195,7 @@ def test_a_plugin_that_does_not_load_cannot_pass_verify(server):
         assert server.attempt("tuned-adm verify").status == 1
 
 
+@pytest.mark.sampled("bookworm")
 def test_without_a_daemon_the_tuning_stays_until_restore(quiet_server):
     server = quiet_server
     before = server.state("pages", "irqs", "slices", "system_cpus", "files", "irqbalance")
@@ -219,6 +228,7 @@ def test_not_on_exit_keeps_the_tuning_and_its_originals(trixie):
     }
 
 
+@pytest.mark.sampled("trixie")
 def test_events_verify_and_switches_together_leak_nothing(quiet_server):
     server = quiet_server
     before = server.state("knobs", "pages", "slices", "files", "irqbalance")
@@ -249,7 +259,8 @@ def test_events_verify_and_switches_together_leak_nothing(quiet_server):
     assert "Traceback" not in log.errors and "BUG" not in log.errors
     after = usage()
     assert after[:2] == [threads, descriptors]
-    assert after[2] < kib + 4096
+    # Older TuneD itself keeps every plugin object, about 30 KB at each switch.
+    assert after[2] < kib + (1024 if server.release == "trixie" else 3072)
     assert list(server.get("slices")) == ["epyc-isolated.slice", "epyc.slice"]
     server.off()
     server.assert_restored(before)

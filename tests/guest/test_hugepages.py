@@ -1,5 +1,7 @@
 """Hugepages, where the kernel grants less than it says."""
 
+import pytest
+
 from .expect import pages
 
 POOL = "/sys/devices/system/node/node{}/hugepages/hugepages-2048kB"
@@ -17,6 +19,7 @@ def hold(server, name, node, count):
     )
 
 
+@pytest.mark.sampled("bookworm")
 def test_too_much_is_refused_before_any_write(server):
     server.child(
         "epyc-hpc",
@@ -41,6 +44,7 @@ def test_too_much_is_refused_before_any_write(server):
     assert "the node can spare" in server.verify_errors()
 
 
+@pytest.mark.sampled("trixie")
 def test_a_short_grant_is_reported_with_its_count(server):
     """A 6G node has the memory for five 1G pages, but the kernel's own pages break up some."""
     server.child("epyc-hpc", "[epyc_hugepages]\nsize=1G\nnode.0=5\nkeep_free=0")

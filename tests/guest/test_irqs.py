@@ -1,5 +1,7 @@
 """IRQ routing while devices change."""
 
+import pytest
+
 from tests.emulator.shapes import E1000E_NIC, E1000E_PCI, ODD_NODES, VIRTIO_NIC, VIRTIO_PCI
 
 from .expect import NODE0, NODE1, e1000e_queues, is_spread, virtio_queues
@@ -45,6 +47,7 @@ def test_devices_are_followed_and_no_other_irq_moves(server):
     server.verify()
 
 
+@pytest.mark.sampled("bookworm")
 def test_a_reconfigured_nic_is_routed_again(server):
     server.activate("epyc-throughput")
     routed = server.get("irqs")
@@ -56,6 +59,7 @@ def test_a_reconfigured_nic_is_routed_again(server):
     server.eventually("irqs", lambda irqs: irqs == routed)
 
 
+@pytest.mark.sampled("trixie")
 def test_names_resolve_to_devices_and_a_missing_one_fails_verify(server):
     server.plug_nvme()
     server.run(f"""
@@ -95,6 +99,7 @@ def test_names_resolve_to_devices_and_a_missing_one_fails_verify(server):
     assert server.run("tuned-epyc cpus os=br5") == "0-7"
 
 
+@pytest.mark.sampled("bookworm")
 def test_rollback_follows_the_device_when_numbers_are_reused(quiet_server):
     server = quiet_server
     irqs = server.get("irqs")
@@ -131,6 +136,18 @@ def test_rollback_follows_the_device_when_numbers_are_reused(quiet_server):
     assert server.get("irqs") == before
 
 
+@pytest.mark.sampled("bullseye")
+def test_a_link_that_was_down_keeps_its_originals(quiet_server):
+    server = quiet_server
+    before = server.state("irqs")
+    server.profile("epyc-throughput")
+    server.run(f"ip link set {E1000E_NIC} down; sleep 2; ip link set {E1000E_NIC} up")
+    server.eventually("irqs", lambda irqs: is_spread(e1000e_queues(irqs), NODE1))
+    server.run(f"ip link set {E1000E_NIC} down; tuned-adm off; ip link set {E1000E_NIC} up")
+    server.assert_restored(before)
+
+
+@pytest.mark.sampled("bullseye")
 def test_a_device_that_came_during_steering_gets_the_original_default(quiet_server):
     server = quiet_server
     server.profile("epyc-latency")
@@ -140,6 +157,7 @@ def test_a_device_that_came_during_steering_gets_the_original_default(quiet_serv
     assert server.get("irqs")["nvme0q0"] in (NODE0, NODE1, NODE0 + NODE1)
 
 
+@pytest.mark.sampled("bookworm")
 def test_nodes_without_memory_or_cpus(boot, release):
     server = boot(release, ODD_NODES)
     server.variables("epyc-hpc", hugepages_per_node=8)

@@ -51,6 +51,7 @@ def without_our_package(boot, release):
 
 
 @pytest.mark.parametrize("kind", COMMANDS)
+@pytest.mark.sampled("trixie")
 def test_install_upgrade_and_remove(boot, release, tmp_path, kind):
     stock = without_our_package(boot, release)
     install, upgrade, remove = COMMANDS[kind]

@@ -1,5 +1,7 @@
 """Pools, steering and confinement."""
 
+import pytest
+
 from tests.emulator.shapes import E1000E_NIC, ONE_CORE, ONE_L3_CGROUP_V1
 
 from .expect import (
@@ -95,6 +97,7 @@ def test_verify_names_what_broke_the_isolation(server):
     server.verify()
 
 
+@pytest.mark.sampled("bookworm")
 def test_steer_restricts_no_process_and_adopts_new_kernel_threads(server):
     server.activate("epyc-latency")
     assert server.cpus_of(server.service("new")) == ALL
@@ -183,6 +186,7 @@ def test_a_cpu_that_was_offline_at_apply_joins_its_core(trixie):
     trixie.verify()
 
 
+@pytest.mark.sampled("bullseye")
 def test_a_pool_that_cannot_fit_is_named_and_the_rest_applies(server):
     server.child("epyc-latency", "[epyc_partition]\npool.big=5 cores\npool.small=1 core")
     message = "pool.big: asked for 5 cores, with 4 free (CPUs 4-7,12-15)"
@@ -191,6 +195,7 @@ def test_a_pool_that_cannot_fit_is_named_and_the_rest_applies(server):
     assert server.get("slices")["epyc-small.slice"] == [4, 5]
 
 
+@pytest.mark.sampled("trixie")
 def test_run_hands_the_command_everything(server):
     confine(server)
     report = """sh -c 'echo "$1 $WORD $(cat)"; grep -E "allowed_list|SigIgn" /proc/self/status; exit 7' - '$WORD'"""
@@ -221,6 +226,7 @@ def test_run_hands_the_command_everything(server):
     assert server.run(as_user).endswith("4-7,12-15")
 
 
+@pytest.mark.sampled("bookworm")
 def test_one_core_gets_a_clear_message(boot, release):
     server = boot(release, ONE_CORE)
     assert "nothing is isolated: housekeeping needs every CPU (0-1)" in server.profile(
@@ -233,6 +239,7 @@ def test_one_core_gets_a_clear_message(boot, release):
     assert "nothing is isolated" in server.verify_errors()
 
 
+@pytest.mark.sampled("bullseye")
 def test_one_l3_on_cgroup_v1_is_steered(boot, release):
     server = boot(release, ONE_L3_CGROUP_V1)
     assert server.run("stat -fc %T /sys/fs/cgroup") == "tmpfs"
@@ -247,6 +254,7 @@ def test_one_l3_on_cgroup_v1_is_steered(boot, release):
     ).endswith("2-3")
 
 
+@pytest.mark.sampled("bookworm")
 def test_without_systemd_the_kernels_work_is_steered(quiet_server):
     """The daemon runs by hand, where neither systemd's folder nor systemctl can be seen."""
     server = quiet_server

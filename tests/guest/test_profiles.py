@@ -103,6 +103,7 @@ def test_leaving_restores_every_value(quiet_server):
         server.assert_restored(before)
 
 
+@pytest.mark.sampled("bookworm")
 def test_irqbalance_stays_off_and_comes_back_as_it_was(server):
     server.activate("epyc-throughput")
     routed = server.get("irqs")
@@ -120,6 +121,7 @@ def test_irqbalance_stays_off_and_comes_back_as_it_was(server):
     assert server.get("irqbalance") == "loaded active"
 
 
+@pytest.mark.sampled("bullseye", "trixie")
 def test_every_numa_option_reaches_the_kernel(server):
     folder = "/sys/kernel/debug/sched/numa_balancing/"
     prefix = "/proc/sys/kernel/numa_balancing_" if server.release == "bullseye" else folder
@@ -147,6 +149,7 @@ def test_every_numa_option_reaches_the_kernel(server):
 
 
 @pytest.mark.parametrize("profile", ["epyc-throughput", "epyc-hpc", "epyc-virtual-host"])
+@pytest.mark.sampled("bookworm")
 def test_a_cold_boot_applies_the_profile(server, profile):
     server.run(f"echo {profile} >/etc/tuned/active_profile; echo manual >/etc/tuned/profile_mode")
     server.cold_boot()

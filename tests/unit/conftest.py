@@ -130,6 +130,7 @@ def daemon(etc, monkeypatch):
         monkeypatch.setattr(
             package, "__path__", [*package.__path__, str(ROOT / "tuned_epyc/plugins")]
         )
+    monkeypatch.setattr("tuned_epyc.plugins.session.Session.active", None)
     daemon = Daemon(consts.LOAD_DIRECTORIES)
     logging.getLogger("tuned").addHandler(daemon)
     yield daemon

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from tests.support import machines, planning
@@ -5,6 +7,8 @@ from tests.support.machines import G, M
 from tests.support.planning import problems
 from tuned_epyc.host import tuner
 from tuned_epyc.host.drivers import hugepages as driver
+from tuned_epyc.host.events import Changes
+from tuned_epyc.host.keeper import Keeper
 from tuned_epyc.machine import memory
 from tuned_epyc.policy.settings import Hugepages
 
@@ -94,7 +98,7 @@ def writes(host):
 
 def test_a_shortfall_is_compacted_and_tried_again(host):
     host.grants = {0: [3, 8], 1: [3]}
-    applied, notes, _ = tuner.apply(host, plan("per_node=8"))
+    applied, notes, *_ = tuner.apply(host, plan("per_node=8"))
     assert [finding.actual for finding in tuner.check(host, applied.settings)] == ["8", "3"]
     [note] = notes
     assert note.message.startswith("node 1: 3 of 8 1G pages") and "epyc-boot" in note.message
@@ -118,11 +122,22 @@ def test_memory_that_went_since_planning_is_not_taken(host):
     assert memory.persistent_pages(host, 0, G) == 6
 
 
-def test_the_deadline_ends_a_slow_reservation(host, monkeypatch):
-    clock = iter(range(0, 1000, 10))
+def test_a_slow_reservation_goes_on_after_its_deadline(host, monkeypatch):
+    clock, said = itertools.count(0, 10), []
     monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
-    _, notes, _ = tuner.apply(host, plan("node.0=32"))
-    assert "node 0: 8 of 32" in notes[0].message
+    keeper = Keeper(
+        host, "test", planning.sections("[epyc_hugepages]\nsize=1G\nper_node=32"), said.append
+    )
+    keeper.apply()
+    assert said[0].message == "node 0: 8 of 32 1G pages so far; reserving goes on"
+    for _ in range(10):
+        keeper.refresh(Changes())
+    assert [finding.actual for finding in keeper.verify()[0]] == ["32", "32"]
+
+
+def test_pages_that_turned_surplus_return_at_no_cost():
+    facts = {"available": {0: 11 * G, 1: 11 * G}, "surplus_pages": {(0, G): 51, (1, G): 20}}
+    assert counts(plan("per_node=80%", **facts)) == {0: 51}
 
 
 def test_available_memory_leaves_out_the_watermarks(host):

@@ -110,12 +110,42 @@ def test_more_irqs_than_vectors_are_named():
     assert "1000 IRQs of eth0 (500, 501" in problems(planned)
 
 
+def test_a_full_node_spills_to_the_nearest_housekeeping_and_stays_there():
+    machine = with_device(machines.epyc(2, 2, threads=1), "eth0", 3, 300)
+    planned = plan(STEER, machine)
+    assert Counter(targets(planned, "eth0")) == {"12": 200, "8": 100}
+    assert not planned.problems and "100 IRQs of eth0 go to other nodes" in str(planned.notes)
+    again = plan(STEER, with_device(machine, "eth1", 2, 150), previous=planned)
+    assert targets(again, "eth0") == targets(planned, "eth0")
+    assert Counter(targets(again, "eth1")) == {"8": 100, "0": 50}
+
+
+def test_an_exclusion_that_finds_nothing_is_said(small_machine):
+    planned = plan("match=* !eht0", small_machine)
+    assert not planned.problems and "'eht0' finds no device" in str(planned.notes)
+
+
+def test_a_link_that_goes_down_and_up_unseen_keeps_its_originals(host):
+    before = host.state()
+    keeper = Keeper(host, "test", planning.sections("[epyc_irq]"), pytest.fail)
+    keeper.apply()
+    actions = {f"/sys/kernel/irq/{100 + n}/actions": f"eth0-{n}" for n in range(3)}
+    host.put(dict.fromkeys(actions, ""))
+    keeper.refresh(Changes(devices=True))
+    host.put(actions)
+    keeper.refresh(Changes())
+    assert host.read("/proc/irq/101/smp_affinity_list") == "2"
+    host.put(dict.fromkeys(actions, ""))
+    tuner.restore(host)
+    assert host.state() == before
+
+
 def test_2800_irqs_on_768_cpus(make_host):
     machine = machines.epyc(2, 1, 12, 16)
     for number in range(20):
         machine = with_device(machine, f"eth{number}", number % 2, 140)
     host = make_host(machine)
-    applied, notes, _ = tuner.apply(host, plan("", machine))
+    applied, notes, *_ = tuner.apply(host, plan("", machine))
     assert not notes and all(finding.passes for finding in tuner.check(host, applied.settings))
     assert len(host.irq_load()) == 768 and set(host.irq_load().values()) == {3, 4}
     assert sum(change[0] == "save" for change in host.changes) == 3
@@ -124,14 +154,14 @@ def test_2800_irqs_on_768_cpus(make_host):
 @pytest.mark.parametrize("number", [errno.EIO, errno.EPERM, errno.EACCES])
 def test_an_irq_that_the_kernel_manages_is_reported_and_passes(host, small_machine, number):
     host.refusing_irqs = {101: number}
-    applied, notes, _ = tuner.apply(host, plan("", small_machine))
+    applied, notes, *_ = tuner.apply(host, plan("", small_machine))
     states = Counter(finding.state for finding in tuner.check(host, applied.of(Route)))
     assert (states, notes, tuner.restore(host)) == ({State.OK: 5, State.FIXED: 3}, [], [])
 
 
 def test_a_full_cpu_passes_its_irqs_on_until_none_is_left(host, small_machine):
     host.free_vectors = {0: 0, 1: 0, 2: 1, 3: 1}
-    applied, [note], _ = tuner.apply(host, plan("match=eth0\ncpus=0-3", small_machine))
+    applied, [note], *_ = tuner.apply(host, plan("match=eth0\ncpus=0-3", small_machine))
     assert "IRQ 102 (eth0-2)" in note.message and "CPUs 0-3 have no free vector" in note.message
     findings = tuner.check(host, applied.of(Route))
     assert [(f.actual, f.passes) for f in findings] == [("2", True), ("3", True), ("0-15", False)]
@@ -141,9 +171,10 @@ def test_an_effective_cpu_outside_the_set_fails_once_interrupts_arrive(host, sma
     host.put(
         {"/proc/irq/100/effective_affinity_list": 7, "/sys/kernel/irq/100/per_cpu_count": "0,50"}
     )
-    applied, _, _ = tuner.apply(host, plan("", small_machine))
+    applied, _, *_ = tuner.apply(host, plan("", small_machine))
+    host.put({"/sys/kernel/irq/100/per_cpu_count": "0,53"})
     assert tuner.check(host, applied.of(Route))[0].passes
-    host.put({"/sys/kernel/irq/100/per_cpu_count": "0,52"})
+    host.put({"/sys/kernel/irq/100/per_cpu_count": "0,150"})
     assert "wanted 0, actual 7 (the kernel delivers it outside" in str(
         tuner.check(host, applied.of(Route))[0]
     )

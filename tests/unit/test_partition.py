@@ -131,6 +131,10 @@ def test_boot_arguments_are_packed():
     for is_new, amount in ((True, "0:4,1:6"), (False, "8")):
         [arguments] = partition(lines, machine, has_per_node_boot_pages=is_new).of(BootArguments)
         assert arguments.wanted == f"{start} hugepages={amount}"
+    one_node = partition(
+        "boot=on\n[epyc_hugepages]\nnode.0=4", machine, has_per_node_boot_pages=False
+    )
+    assert "a boot reserves only 0 of the 4 2M pages" in str(one_node.notes)
     scattered = partition("boot=on\nhousekeeping=core:even", machine)
     assert "past the 800" in problems(scattered) and not scattered.of(BootArguments)
 

@@ -135,6 +135,19 @@ def test_a_wrong_child_is_refused(daemon, etc, text, message):
         daemon.load("mine")
 
 
+@pytest.mark.parametrize("names", ["parent epyc-base", "parent epyc-hpc"])
+def test_a_parent_with_a_variables_file_is_refused(daemon, etc, host, names):
+    child(etc, f"[variables]\ninclude={etc}/epyc-hpc-variables.conf", "balanced", "parent")
+    with pytest.raises(InvalidProfileException, match="has a variables file of its own"):
+        daemon.load(names)
+
+
+def test_the_base_works_over_another_stock_parent(daemon, etc, host):
+    child(etc, "", "balanced,epyc-base")
+    daemon.start(daemon.load("mine"))
+    assert daemon.verify() and daemon.said == daemon.errors == []
+
+
 def test_an_option_that_tuned_keeps_for_itself_is_not_ignored(daemon, etc, host):
     child(etc, "[nic]\ntype=epyc_irq\ndevices=eth0")
     daemon.start(daemon.load("mine"))
@@ -203,7 +216,11 @@ def test_the_function_constructor_of_tuned_2_28(monkeypatch):
 def test_what_a_switch_keeps(etc, host, following, kept):
     from tuned import consts
 
-    child(etc, "[epyc_hugepages]\n[epyc_irq]\nenabled=false", "balanced")
+    child(
+        etc,
+        "[epyc_hugepages]\nuname_regex=Linux\n[epyc_partition]\nuname_regex=Plan9\n[epyc_irq]\nenabled=false",
+        "balanced",
+    )
     controller = {"__name__": "tuned.daemon.controller"}
     exec("def _switch_profile(profile_name, stop): return stop()", controller)
     full = getattr(consts, "ROLLBACK_FULL", True)

@@ -16,6 +16,7 @@ from tuned_epyc.policy import planner
 from tuned_epyc.policy.plan import Plan, Remark, Section
 from tuned_epyc.policy.settings import (
     Confinement,
+    Hugepages,
     KernelThreads,
     Route,
     Setting,
@@ -32,7 +33,7 @@ class Keeper:
         self._lock = threading.Lock()
         self._watcher: Watcher | None = None
         self._said: set[Remark] = set()
-        self._needs_reload = False
+        self._needs_reload = self._is_reserving = False
         self._look()
         self._known_cpus = self._machine.cpus
         self._thread_ids = tasks.kernel_thread_ids(host)
@@ -73,7 +74,7 @@ class Keeper:
 
     def refresh(self, changes: Changes) -> None:
         with self._lock:
-            if changes.devices or changes.cpus or self._list_irqs() != self._irqs:
+            if changes.devices or changes.cpus or self._has_new_irqs():
                 self._follow_hardware(changes)
             for setting in self._kernel_threads:
                 self._adopt_threads(setting)
@@ -82,6 +83,9 @@ class Keeper:
                 # Until now its mask did not hold.
                 self._apply(self.plan, lambda setting: isinstance(setting, SuspendedIrqbalance))
                 self._needs_reload = False
+            if self._is_reserving:
+                self._is_reserving = False
+                self._apply(self.plan, lambda setting: isinstance(setting, Hugepages))
 
     def _on_changes(self, changes: Changes) -> None:
         try:
@@ -89,12 +93,16 @@ class Keeper:
         except Exception as error:  # noqa: BLE001 - The watcher must outlive any one event.
             self._report([Remark("hotplug", f"cannot follow a change: {error!r}")])
 
-    def _list_irqs(self) -> list[str]:
-        return self._host.entries("/proc/irq")
+    def _has_new_irqs(self) -> bool:
+        """A NIC that comes up in another network namespace sends us no event."""
+        woken = (self._host.get(f"/sys/kernel/irq/{irq}/actions") for irq in self._idle_irqs)
+        return self._host.entries("/proc/irq") != self._irqs or any(woken)
 
     def _look(self) -> None:
-        self._irqs = self._list_irqs()
+        self._irqs = self._host.entries("/proc/irq")
         self._machine = read_machine(self._host)
+        # A device takes up its vectors in order, so the first idle one is enough.
+        self._idle_irqs = [d.idle_irqs[0].number for d in self._machine.devices if d.idle_irqs]
 
     def _follow_hardware(self, changes: Changes) -> None:
         epochs = {device.address: device.epoch for device in self._machine.devices}
@@ -140,7 +148,8 @@ class Keeper:
                 self._say(note)
 
     def _apply(self, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> None:
-        self.plan, notes, needs_reload = tuner.apply(self._host, plan, touch)
+        self.plan, notes, needs_reload, is_unfinished = tuner.apply(self._host, plan, touch)
+        self._is_reserving |= is_unfinished
         self._needs_reload |= needs_reload
         self._kernel_threads = self.plan.of(KernelThreads)
         self._report([*self.plan.problems, *self.plan.notes, *notes])

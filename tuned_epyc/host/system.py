@@ -40,7 +40,9 @@ class Host(Tree):
 
     def make_folder(self, name: str) -> None:
         if not self.exists(name):
-            os.makedirs(self.path(name), 0o755)
+            if name != "/":
+                self.make_folder(os.path.dirname(name))
+            os.makedirs(self.path(name), 0o755, exist_ok=True)
             os.chmod(self.path(name), 0o755)
 
     def symlink(self, name: str, target: str) -> None:

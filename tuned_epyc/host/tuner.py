@@ -19,6 +19,7 @@ from tuned_epyc.host.drivers.slices import SliceDriver
 from tuned_epyc.host.journal import Journal, JournalError, locked
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import memory
+from tuned_epyc.machine.tree import NODE_FOLDER
 from tuned_epyc.policy.plan import Facts, Plan, Remark
 from tuned_epyc.policy.settings import KernelThreads, Setting
 
@@ -47,6 +48,11 @@ def gather_facts(host: Host) -> Facts:
         has_per_node_boot_pages=host.kernel_is_at_least(5, 16),
         available=memory.available(host),
         original_pages=originals,
+        surplus_pages={
+            (node, size): memory.pool_count(host, node, size, "surplus")
+            for node in host.numbered(NODE_FOLDER, "node")
+            for size in memory.page_sizes(host, node)
+        },
         previous=previous,
     )
 
@@ -54,7 +60,8 @@ def gather_facts(host: Host) -> Facts:
 class Outcome(NamedTuple):
     plan: Plan  # As it was applied.
     notes: list[Remark]
-    needs_reload: bool
+    needs_reload: bool = False
+    ran_out_of_time: bool = False
 
 
 def apply(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> Outcome:
@@ -68,7 +75,7 @@ def apply(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None = None
     try:
         with locked(host):
             if touch and not is_applied(host):
-                return Outcome(plan, [], False)
+                return Outcome(plan, [])
             outcome = _converge(host, plan, touch)
             applied.save(host, outcome.plan)
             return outcome
@@ -76,7 +83,7 @@ def apply(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None = None
         plan = _with_problem(plan, str(error))
         with contextlib.suppress(JournalError):
             applied.save(host, plan)
-        return Outcome(plan, [], False)
+        return Outcome(plan, [])
 
 
 def _converge(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None) -> Outcome:
@@ -92,7 +99,7 @@ def _converge(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None) -
         for driver in drivers:
             driver.finish()
     plan = replace(plan, settings=tuple(amended.get(s.key, s) for s in plan.settings))
-    return Outcome(plan, context.notes, context.systemd.needs_reload)
+    return Outcome(plan, context.notes, context.systemd.needs_reload, context.ran_out_of_time)
 
 
 def _with_problem(plan: Plan, message: str) -> Plan:

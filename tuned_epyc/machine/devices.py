@@ -29,6 +29,7 @@ def with_devices(machine: Machine, tree: Tree) -> Machine:
         folder = f"{PCI_FOLDER}/{address}"
         node = machine.node_by_id.get(int(tree.get(f"{folder}/numa_node") or -1))
         drivers = [f"{folder}/driver", *(f"{entry}/device/driver" for entry in own[address])]
+        irqs = _claim_irqs(tree, folder, unclaimed)
         devices.append(
             Device(
                 address=address,
@@ -36,14 +37,16 @@ def with_devices(machine: Machine, tree: Tree) -> Machine:
                 cpus=node.cpus if node else machine.cpus,
                 names=tuple(dict.fromkeys([*map(basename, own[address]), *stacked[address]])),
                 drivers=tuple(sorted({basename(tree.link(link)) for link in drivers} - {""})),
-                irqs=tuple(_claim_irqs(tree, folder, unclaimed)),
+                irqs=tuple(irq for irq in irqs if irq.name),
+                idle_irqs=tuple(irq for irq in irqs if not irq.name),
                 epoch=_epoch(tree, folder, own[address]),
             )
         )
     # What no PCI device owns: the serial port, ACPI, the IOMMU.
     platform = defaultdict(list)
-    for irq in _active(tree, sorted(unclaimed)):
-        platform[f"irq:{irq.name}"].append(irq)
+    for irq in _read_irqs(tree, sorted(unclaimed)):
+        if irq.name:
+            platform[f"irq:{irq.name}"].append(irq)
     for address, irqs in sorted(platform.items()):
         devices.append(Device(address, None, machine.cpus, irqs=tuple(_with_unique_vectors(irqs))))
     return machine._replace(devices=tuple(devices))
@@ -93,14 +96,14 @@ def _claim_irqs(tree: Tree, folder: str, unclaimed: set[int]) -> list[Irq]:
         numbers = [line] if line else []
     numbers = [number for number in numbers if number in unclaimed]
     unclaimed.difference_update(numbers)
-    return _with_unique_vectors(list(_active(tree, numbers)))
+    return _with_unique_vectors(list(_read_irqs(tree, numbers)))
 
 
-def _active(tree: Tree, numbers: list[int]) -> Iterator[Irq]:
+def _read_irqs(tree: Tree, numbers: list[int]) -> Iterator[Irq]:
     for number in numbers:
         name = tree.get(f"/sys/kernel/irq/{number}/actions")
         affinity = tree.stat(f"/proc/irq/{number}/smp_affinity_list")
-        if name and affinity:
+        if affinity:
             vector = int(tree.get(f"/sys/kernel/irq/{number}/hwirq") or 0) & _MSI_INDEX_BITS
             managed = not affinity.st_mode & 0o200 or bool(_ALWAYS_MANAGED.fullmatch(name))
             yield Irq(number, str(vector), name, managed)

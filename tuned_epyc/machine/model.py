@@ -49,6 +49,7 @@ class Device(NamedTuple):
     names: tuple[str, ...] = ()  # Its own, then those of the bonds, VLANs and volumes above it.
     drivers: tuple[str, ...] = ()
     irqs: tuple[Irq, ...] = ()
+    idle_irqs: tuple[Irq, ...] = ()  # Without a handler, as while a link is down.
     epoch: str = ""  # Changes when the driver may have set its interrupts up anew.
 
 

@@ -51,6 +51,10 @@ class EpycPlugin(base.Plugin):  # type: ignore[misc]
     def _instance_cleanup(self, instance: Any) -> None:
         self._session.close()
 
+    def cleanup(self) -> None:
+        super().cleanup()
+        del self._session  # TuneD 2.15 never lets go of a plugin.
+
     def _is_last(self, instance: Any) -> bool:
         return bool(instance.name == self._session.sections[-1].name)
 

@@ -66,12 +66,18 @@ def _read(section: dict[str, str]) -> None:
     TuneD's parsers skip a whole file for one bad line, join an indented line to the one before,
     or crash the daemon, and each version in its own way.
     """
-    path = section.get("include", "")
+    path = section.get("include", "none")
     section["include"] = f"/proc/self/fd/{_clean_copy()}"
     with open(section["include"], "w", encoding="utf-8") as copy:
         for name in section:
             variables.real_name(name, typed=False)
-        if path:
+        names = list(section)
+        if names.index("include") < names.index("_epyc_read"):
+            raise InputError(
+                "a profile before epyc-base has a variables file of its own, and TuneD reads only "
+                "one; choose a parent without one, or give it CPUs with ${f:epyc_cpus:SELECTOR}"
+            )
+        if path not in ("", "none"):
             copy.writelines(f"{name}={value}\n" for name, value in _read_file(path).items())
 
 

@@ -66,10 +66,9 @@ def _load(names: str, folders: Sequence[str], variables: Variables) -> Any:
 
 
 def plugins_used(names: str) -> frozenset[str]:
-    """Those of ours that the profile starts on any machine."""
+    """Those of ours that the profile starts on this host."""
     units = _load(names, locate.profile_folders(), _Unevaluated()).units.values()
-    certain = (u for u in units if u.enabled and not u.cpuinfo_regex and not u.uname_regex)
-    return frozenset(unit.type for unit in certain if unit.type in POLICIES)
+    return frozenset(unit.type for unit in units if _is_started(unit))
 
 
 def stock_options(names: str, plugin: str) -> dict[str, str]:
@@ -92,9 +91,7 @@ def load_sections(
     variables = _Overridden(variables_file, overrides or {})
     search = [str(locate.bundled_profiles()), *locate.profile_folders(), *folders]
     units = _load(names, search, variables).units.values()
-    started = [
-        unit for unit in units if unit.type in POLICIES and unit.enabled and _suits_host(unit)
-    ]
+    started = [unit for unit in units if _is_started(unit)]
     started.sort(
         key=lambda unit: int(getattr(unit, "priority", None) or unit.options.pop("priority", 0))
     )
@@ -122,9 +119,17 @@ def section_of(
     )
 
 
-def _suits_host(unit: Any) -> bool:
-    if unit.cpuinfo_regex and not re.search(
-        unit.cpuinfo_regex, Path("/proc/cpuinfo").read_text(), re.M
-    ):
+def _is_started(unit: Any) -> bool:
+    """As TuneD's unit manager decides. A pattern whose variable was not evaluated may match."""
+    if unit.type not in POLICIES or not unit.enabled:
         return False
-    return not unit.uname_regex or bool(re.search(unit.uname_regex, " ".join(os.uname()), re.M))
+    cpuinfo = Path("/proc/cpuinfo").read_text() if unit.cpuinfo_regex else ""
+    for pattern, text in ((unit.cpuinfo_regex, cpuinfo), (unit.uname_regex, " ".join(os.uname()))):
+        try:
+            if pattern and "${" not in pattern and not re.search(pattern, text, re.MULTILINE):
+                return False
+        except re.error as error:
+            raise InputError(
+                f"[{unit.name}] {quote(pattern)} is no regular expression: {error}"
+            ) from None
+    return True

@@ -18,7 +18,7 @@ def plan(draft: Draft) -> None:
     if pools := pack(draft.layout.pool_cpus):
         words += [f"nohz_full={pools}", f"rcu_nocbs={pools}", f"isolcpus=managed_irq,{pools}"]
     for size in sorted({size for _, size in draft.boot_pages}, reverse=True):
-        if amount := _pages(draft, size):
+        if amount := _pages(draft, draft.boot_section, size):
             words += [f"hugepagesz={format_size(size)}", f"hugepages={amount}"]
     length = len(" ".join(words))
     if length > MAX_LENGTH:
@@ -32,10 +32,16 @@ def plan(draft: Draft) -> None:
         draft.settings.append(BootArguments(draft.boot_section, reason, tuple(words)))
 
 
-def _pages(draft: Draft, size: int) -> str:
+def _pages(draft: Draft, section: str, size: int) -> str:
     nodes = [node.id for node in draft.machine.nodes if node.has_memory]
     counts = {node: draft.boot_pages.get((node, size), 0) for node in nodes}
     if draft.facts.has_per_node_boot_pages:
         return ",".join(f"{node}:{count}" for node, count in counts.items() if count)
-    # An older kernel splits a total evenly. The plugin adds the rest once it runs.
-    return str(min(counts.values()) * len(nodes) or "")
+    total = min(counts.values()) * len(nodes)
+    if total < (wanted := sum(counts.values())):
+        draft.note(
+            section,
+            f"a boot reserves only {total} of the {wanted} {format_size(size)} pages, "
+            "since a kernel before 5.16 gives each node the same; the rest is tried later",
+        )
+    return str(total or "")

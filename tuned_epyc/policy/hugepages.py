@@ -126,6 +126,10 @@ def _within_headroom(draft: Draft, node: Node, pools: list[Hugepages]) -> list[H
 
     in_pools = sum(size * count for size, count in now.items())
     growth = sum(size * count for size, count in targets.items()) - in_pools
+    # Pages that were in use at an earlier rollback are surplus, and return at no cost.
+    for size, count in targets.items():
+        surplus = draft.facts.surplus_pages.get((node.id, size), 0)
+        growth -= size * min(surplus, max(0, count - now[size]))
     spare = max(0, draft.facts.available.get(node.id, total - in_pools) - keep_free)
     # A boot frees what is in use now, but not what the OS itself needs. With the running OS as
     # the only measure of that, boot arguments are held to the same headroom.

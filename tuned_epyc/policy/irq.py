@@ -101,11 +101,13 @@ def _owners(draft: Draft, sections: Sequence[Options]) -> Iterator[tuple[Options
     devices = draft.machine.devices
     unowned = {device.address: device for device in devices}
     for options, match in matches:
-        for pattern in match.named:
-            if not any(_fits(device, pattern) for device in devices):
-                names = some(sorted({name for device in devices for name in device.names}), 24)
-                message = f"match: {quote(pattern)} finds no device; this machine has {names}"
-                draft.problem(options.section, message)
+        # One profile may exclude a device that only some machines of a fleet have.
+        for patterns, report in ((match.named, draft.problem), (match.exclude, draft.note)):
+            for pattern in patterns:
+                if not any(_fits(device, pattern) for device in devices):
+                    names = some(sorted({name for device in devices for name in device.names}), 24)
+                    message = f"match: {quote(pattern)} finds no device; this machine has {names}"
+                    report(options.section, message)
         taken = [device for device in unowned.values() if match.takes(device)]
         yield options, [unowned.pop(device.address) for device in taken]
 
@@ -137,6 +139,7 @@ def _unplaced_routes(draft: Draft, options: Options, devices: list[Device]) -> l
                 name=irq.name,
                 cpus=allowed,
                 allowed=allowed,
+                fallback=cpus,
                 spread=spread,
                 managed=irq.managed,
             )
@@ -173,23 +176,45 @@ def _place(draft: Draft, routes: list[Route]) -> list[Route]:
         else:
             waiting.setdefault(route.device, []).append(route)
     # Devices that have a node go first. The others fill the gaps.
-    for queue in sorted(waiting.values(), key=lambda queue: len(queue[0].allowed)):
-        first = queue[0]
-        cpus = spreader.take(first.device, first.allowed, len(queue))
-        for route, cpu in zip(queue, cpus):
-            placed[route.key] = replace(route, cpus=frozenset([cpu])) if route.spread else route
-        if left := queue[len(cpus) :]:
-            draft.problem(
-                first.section,
-                f"{counted(len(left), 'IRQ')} of {first.device_name} ({some(r.irq for r in left)}) "
-                f"did not fit on CPUs {pack(first.allowed)}, at {VECTORS_PER_CPU} a CPU; "
-                "allow more CPUs, or use fewer queues",
-            )
+    queues = sorted(waiting.values(), key=lambda queue: len(queue[0].allowed))
+    overflow = [_take(spreader, queue, queue[0].allowed, placed) for queue in queues]
+    for queue in filter(None, overflow):
+        _spill(draft, spreader, queue, placed)
     return [placed[route.key] for route in routes if route.key in placed]
+
+
+def _take(
+    spreader: Spreader, queue: list[Route], cpus: CpuSet, placed: dict[str, Route]
+) -> list[Route]:
+    """Places one device's routes on these CPUs. Returns those that did not fit."""
+    taken = spreader.take(queue[0].device, cpus, len(queue))
+    for route, cpu in zip(queue, taken):
+        placed[route.key] = replace(route, cpus=frozenset([cpu]) if route.spread else cpus)
+    return queue[len(taken) :]
+
+
+def _spill(draft: Draft, spreader: Spreader, queue: list[Route], placed: dict[str, Route]) -> None:
+    """A far housekeeping CPU is better than leaving an IRQ on a pool."""
+    machine, first = draft.machine, queue[0]
+    home = machine.node_by_id.get(machine.node_of.get(min(first.allowed), -1), machine.nodes[0])
+    left = queue
+    for node in sorted(machine.nodes, key=lambda node: home.distance(node.id)):
+        if left and (cpus := node.cpus & first.fallback):
+            left = _take(spreader, left, cpus, placed)
+    full = f"at {VECTORS_PER_CPU} a CPU; allow more CPUs, or use fewer queues"
+    if moved := len(queue) - len(left):
+        irqs = f"{counted(moved, 'IRQ')} of {first.device_name}"
+        draft.note(
+            first.section, f"{irqs} go to other nodes: CPUs {pack(first.allowed)} are full, {full}"
+        )
+    if left:
+        irqs = f"{counted(len(left), 'IRQ')} of {first.device_name} ({some(r.irq for r in left)})"
+        draft.problem(first.section, f"{irqs} did not fit on CPUs {pack(first.fallback)}, {full}")
 
 
 def _still_holds(old: Route, new: Route) -> bool:
     """More CPUs to choose from are a reason to spread anew. Fewer are not."""
-    if old.managed or old.spread != new.spread:
+    if old.managed or old.spread != new.spread or not _is_subset(new.allowed, old.allowed):
         return False
-    return _is_subset(old.cpus, new.allowed) and _is_subset(new.allowed, old.allowed)
+    had_spilled = not _is_subset(old.cpus, old.allowed)
+    return _is_subset(old.cpus, new.fallback if had_spilled else new.allowed)

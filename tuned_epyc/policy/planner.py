@@ -48,7 +48,7 @@ def reroute(plan: Plan, sections: Sequence[Section], machine: Machine) -> Plan:
         plan.layout,
         settings=[setting for setting in plan.settings if setting.section not in routing],
         problems=[problem for problem in plan.problems if problem.section not in routing],
-        notes=list(plan.notes),
+        notes=[note for note in plan.notes if note.section not in routing],
     )
     _add(draft, "epyc_irq", sections)
     return draft.finish(plan.profile)

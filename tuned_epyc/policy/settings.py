@@ -87,7 +87,8 @@ class Route(Setting):
     irq: int
     name: str
     cpus: CpuSet
-    allowed: CpuSet  # Where else it may go, when its CPU has no free vector.
+    allowed: CpuSet  # Those of its node, which it is spread over.
+    fallback: CpuSet  # Those of every node, for when no vector is free there.
     spread: bool
     managed: bool = False
     # Its interrupt count when it was routed, if the kernel had not finished the move by then.

@@ -55,6 +55,7 @@ class Context:
         self.journal = Journal(host)
         self.systemd = Systemd(host)
         self.notes: list[Remark] = []
+        self.ran_out_of_time = False
 
     @cached_property
     def online(self) -> CpuSet:

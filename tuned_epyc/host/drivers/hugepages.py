@@ -19,7 +19,7 @@ COMPACTIONS = 3
 # A write blocks until it is done. Steps keep the deadline and the headroom in sight.
 STEP_BYTES = 4 << 30
 
-_ADVICE = "memory is fragmented or in use; add the epyc-boot profile to reserve pages at boot"
+_ADVICE = "if that stays so, memory is fragmented or in use: add epyc-boot, and reboot"
 
 
 def by_pool(originals: Mapping[str, int]) -> dict[tuple[int, int], int]:
@@ -45,8 +45,13 @@ class HugepageDriver(Driver[Hugepages]):
 
     def write(self, setting: Hugepages) -> None:
         self._resize(setting.node, setting.size, setting.count, setting.keep_free)
-        if not (finding := self.check(setting)).passes:
+        if (finding := self.check(setting)).passes:
+            return
+        if time.monotonic() < self._deadline:
             self.note(setting.section, finding.cause)
+        else:
+            self.context.ran_out_of_time = True
+            self.note(setting.section, f"{self._progress(setting)} so far; reserving goes on")
 
     def release(self, kept: Sequence[Hugepages]) -> None:
         """Every node gives up its free pages first.
@@ -69,9 +74,12 @@ class HugepageDriver(Driver[Hugepages]):
 
     def check(self, setting: Hugepages) -> Finding:
         count = self._count(setting.node, setting.size)
-        cause = f"node {setting.node}: {count} of {setting.count} {format_size(setting.size)} pages"
-        cause += f"; {_ADVICE}" if count < setting.count else ""
+        cause = self._progress(setting) + (f"; {_ADVICE}" if count < setting.count else "")
         return Finding.of(setting, count == setting.count, count, cause)
+
+    def _progress(self, setting: Hugepages) -> str:
+        count, size = self._count(setting.node, setting.size), format_size(setting.size)
+        return f"node {setting.node}: {count} of {setting.count} {size} pages"
 
     def _count(self, node: int, size: int) -> int:
         return memory.persistent_pages(self.host, node, size)

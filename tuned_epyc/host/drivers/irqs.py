@@ -20,6 +20,9 @@ from tuned_epyc.policy.settings import Route
 
 # How the kernel refuses a managed IRQ: EIO before Linux 6.12, then EPERM or a read-only file.
 _MANAGED = (errno.EIO, errno.EPERM, errno.EACCES)
+# Without interrupt remapping a move waits for an interrupt, or for a burst of them if an earlier
+# move is unfinished. Only after that does a wrong CPU prove that the kernel chose it.
+_INTERRUPTS_TO_MOVE = 64
 
 
 class IrqDriver(Driver[Route]):
@@ -76,10 +79,8 @@ class IrqDriver(Driver[Route]):
             return Finding(setting, State.FIXED, pack(actual), "the kernel manages its affinity")
         if actual & self.context.online != setting.cpus & self.context.online:
             return Finding.of(setting, False, pack(actual))
-        # Without interrupt remapping a move waits for the next interrupt, which still arrives on
-        # the old CPU. Only a later one proves that the kernel chose another CPU.
         strays = self._strays(setting)
-        if strays and self._count(setting.irq) > max(setting.pending_at, 0) + 1:
+        if strays and self._count(setting.irq) > max(setting.pending_at, 0) + _INTERRUPTS_TO_MOVE:
             cause = f"the kernel delivers it outside {pack(actual)}, which may have no free vector"
             return Finding.of(setting, False, pack(strays), cause)
         return Finding(setting, State.OK, pack(actual))
@@ -95,8 +96,8 @@ class IrqDriver(Driver[Route]):
             else:
                 return replace(route, cpus=cpus)
             self._full |= cpus
-            if not (others := route.allowed - self._full):
-                raise HostError(f"CPUs {pack(route.allowed)} have no free vector; allow more CPUs")
+            if not (others := route.allowed - self._full or route.fallback - self._full):
+                raise HostError(f"CPUs {pack(route.fallback)} have no free vector; allow more CPUs")
             cpu = min(others, key=lambda cpu: (self._overflow[cpu], cpu))
             self._overflow[cpu] += 1
             cpus = frozenset([cpu])
@@ -123,4 +124,8 @@ class IrqDriver(Driver[Route]):
     def _numbers(self) -> dict[str, int]:
         """Today's number of each vector."""
         devices = read_machine(self.host).devices
-        return {Route.key_of(d.address, irq.vector): irq.number for d in devices for irq in d.irqs}
+        return {
+            Route.key_of(device.address, irq.vector): irq.number
+            for device in devices
+            for irq in (*device.irqs, *device.idle_irqs)
+        }
