@@ -87,12 +87,15 @@ def test_verify_names_what_broke_the_isolation(server):
         systemctl set-property --runtime system.slice AllowedCPUs=0-15
         taskset -pc 5 $(pgrep -x kswapd0)
     """)
+    server.service("typo", Slice="epyc-fed.slice")
     errors = server.verify_errors()
     assert "unbound workqueues: wanted 0-3,8-11, actual 0-15" in errors
     assert "epyc-db.slice: wanted 4-5, actual 4-7" in errors
     assert "system.slice has CPUs 0-15, not 0-3,8-11" in errors
     assert "kernel threads: wanted 0-3,8-11" in errors and "kswapd0" in errors
     assert ("the cpuset partition is root invalid" in errors) == server.has_partitions
+    assert "epyc-fed.slice is no pool" in errors
+    server.run("systemctl stop typo")
     server.profile("mine")
     server.verify()
 

@@ -135,6 +135,13 @@ def test_a_slow_reservation_goes_on_after_its_deadline(host, monkeypatch):
     assert [finding.actual for finding in keeper.verify()[0]] == ["32", "32"]
 
 
+def test_a_slow_reservation_that_gets_nowhere_ends(host, monkeypatch):
+    clock = itertools.count(0, 10)
+    monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
+    host.grants = {0: [0]}
+    assert not tuner.apply(host, plan("node.0=8")).ran_out_of_time
+
+
 def test_pages_that_turned_surplus_return_at_no_cost():
     facts = {"available": {0: 11 * G, 1: 11 * G}, "surplus_pages": {(0, G): 51, (1, G): 20}}
     assert counts(plan("per_node=80%", **facts)) == {0: 51}

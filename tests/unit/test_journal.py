@@ -70,6 +70,13 @@ def test_a_kill_after_any_single_change_loses_nothing(make_host, prepare, action
     assert 20 < survived < 999
 
 
+def test_a_slice_that_is_no_pool_fails_verify(host):
+    keeper = start(host, FIRST)
+    host.add_thread(200, "typo", {3}, "/epyc.slice/epyc-bd.slice")
+    [finding] = [finding for finding in keeper.verify()[0] if not finding.passes]
+    assert "epyc-bd.slice is no pool" in finding.cause
+
+
 def test_a_second_apply_and_verify_change_nothing(host):
     start(host, FIRST)
     host.changes.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -53,7 +54,9 @@ def status(arguments: Namespace) -> int:
             raise HostError("an apply or a rollback did not finish; run tuned-epyc restore")
         raise InactiveError
     findings = tuner.check(host, active.settings)
-    failing = [f for f in findings if f.state in (State.DRIFT, State.REBOOT)]
+    # What root cannot read, verify cannot either.
+    excused = State.UNREADABLE if os.geteuid() else None
+    failing = [f for f in findings if not f.passes and f.state is not excused]
     if arguments.json:
         output.print_json(
             {**_document(active, findings), "ok": not failing and not active.problems}

@@ -48,7 +48,8 @@ class Keeper:
 
     def watch(self) -> None:
         """Call it before apply, so that nothing in between is missed."""
-        self._watcher = Watcher(self._host, self._on_changes)
+        if self._sections:
+            self._watcher = Watcher(self._host, self._on_changes)
 
     def apply(self, problems: Iterable[Remark] = ()) -> None:
         with self._lock:
@@ -119,10 +120,8 @@ class Keeper:
             if all_cpus and isinstance(setting, (Route, KernelThreads, Slice, Confinement)):
                 return True
             if isinstance(setting, Route) and isinstance(old, Route):
-                return setting.device in renewed or (old.irq, old.cpus) != (
-                    setting.irq,
-                    setting.cpus,
-                )
+                has_moved = (old.irq, old.cpus) != (setting.irq, setting.cpus)
+                return has_moved or setting.device in renewed
             return setting != old
 
         if plan != self.plan or renewed or changes.cpus:
@@ -133,7 +132,7 @@ class Keeper:
         plan = planner.reroute(self.plan, self._sections, self._machine)
         has_new_cpus = not self._machine.cpus <= self._known_cpus
         self._known_cpus |= self._machine.cpus
-        if self._sections and (has_new_cpus or plan.problems):
+        if has_new_cpus or plan.problems:
             facts = tuner.gather_facts(self._host)
             fresh = planner.make_plan(plan.profile, self._sections, self._machine, facts)
             if has_new_cpus or fresh.layout.pools.keys() > plan.layout.pools.keys():

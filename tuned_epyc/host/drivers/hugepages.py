@@ -34,6 +34,7 @@ class HugepageDriver(Driver[Hugepages]):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._deadline = time.monotonic() + SECONDS
+        self._has_grown = False
 
     def snapshot(self, setting: Hugepages) -> int:
         return self._count(setting.node, setting.size)
@@ -47,7 +48,7 @@ class HugepageDriver(Driver[Hugepages]):
         self._resize(setting.node, setting.size, setting.count, setting.keep_free)
         if (finding := self.check(setting)).passes:
             return
-        if time.monotonic() < self._deadline:
+        if time.monotonic() < self._deadline or not self._has_grown:
             self.note(setting.section, finding.cause)
         else:
             self.context.ran_out_of_time = True
@@ -93,7 +94,9 @@ class HugepageDriver(Driver[Hugepages]):
             step = min(target, count + spare, count + max(1, STEP_BYTES // size))
             if step == count:
                 return
-            if self._request(node, size, step) < step:
+            granted = self._request(node, size, step)
+            self._has_grown |= granted > count
+            if granted < step:
                 if compactions == COMPACTIONS or not self.host.exists(_compact(node)):
                     return
                 self.host.write(_compact(node), 1)

@@ -124,7 +124,7 @@ class SliceDriver(Driver[CpuSetting]):
     def check(self, setting: CpuSetting) -> Finding:
         if isinstance(setting, Slice):
             return self._check_slice(setting)
-        causes = [*self._partition_faults(), *self._limit_faults(setting)]
+        causes = [*self._partition_faults(), *self._limit_faults(setting), *self._stray_slices()]
         if intruders := list(islice(tenants.outsiders(self.host, setting.cpus), 1000)):
             causes.append(f"on pool CPUs: {some(intruders, 4)}")
         actual = "not confined" if causes else pack(setting.cpus)
@@ -166,6 +166,13 @@ class SliceDriver(Driver[CpuSetting]):
                 wanted = self._outside_limit(unit, confinement).cpus
                 if actual != wanted:
                     yield f"{unit} has CPUs {pack(actual) or 'all'}, not {pack(wanted)}"
+
+    def _stray_slices(self) -> Iterator[str]:
+        """A misspelt Slice=, or a pool that was removed, has the CPUs of every pool."""
+        for name in cgroups.children(self.host, POOLS):
+            is_stray = name.endswith(".slice") and name not in self.originals
+            if is_stray and cgroups.is_populated(self.host, f"{POOLS}/{name}"):
+                yield f"{name} is no pool, but runs on the pools' CPUs: mend its services' Slice="
 
     def _other_units(self) -> list[str]:
         running = (
