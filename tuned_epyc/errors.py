@@ -25,7 +25,7 @@ class InactiveError(EpycError):
     """The request needs an EPYC profile, and none is active."""
 
     def __init__(self) -> None:
-        super().__init__("no EPYC profile is active; start one with tuned-adm profile epyc-NAME")
+        super().__init__("no EPYC profile is active; run tuned-adm profile epyc-NAME")
 
 
 def quote(text: str) -> str:

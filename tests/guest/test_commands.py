@@ -97,7 +97,7 @@ def test_placed_vms_start_under_steer_and_confine(trixie):
         assert second["cells"] == [{"node": 1, "cpus": [12, 13], "memory": 64 << 20}]
         trixie.verify()
         if isolation == "steer":
-            trixie.run("virsh destroy db")
+            trixie.run("virsh destroy db; virsh undefine db")
     trixie.off()
     assert trixie.run("virsh domstate db") == "paused"
     assert [trixie.cpus_of(thread) for thread in threads] == [[4], [5], [6], [7]]

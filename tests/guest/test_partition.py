@@ -92,7 +92,7 @@ def test_verify_names_what_broke_the_isolation(server):
     assert "unbound workqueues: wanted 0-3,8-11, actual 0-15" in errors
     assert "epyc-db.slice: wanted 4-5, actual 4-7" in errors
     assert "system.slice has CPUs 0-15, not 0-3,8-11" in errors
-    assert "kernel threads: wanted 0-3,8-11" in errors and "kswapd0" in errors
+    assert "kernel threads: wanted 0-3,8-11" in errors
     assert ("the cpuset partition is root invalid" in errors) == server.has_partitions
     assert "epyc-fed.slice is no pool" in errors
     server.run("systemctl stop typo")

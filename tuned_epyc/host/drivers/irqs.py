@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
 from tuned_epyc.host.drivers.files import MaskDriver
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.model import Irq
 from tuned_epyc.machine.source import read_machine
 from tuned_epyc.machine.tree import NODE_FOLDER
 from tuned_epyc.policy.partition import DEFAULT_IRQ_MASK
@@ -63,15 +65,26 @@ class IrqDriver(Driver[Route]):
             return replace(route, managed=True)
         return replace(route, pending_at=self._count(route.irq) if self._strays(route) else -1)
 
+    def stale(self, kept: Sequence[Route]) -> dict[str, Any]:
+        """While we route, an IRQ whose link is down keeps its place and its original."""
+        stale = super().stale(kept)
+        idle = {key for key, irq in self._irqs.items() if not irq.name} if stale and kept else ()
+        return {key: original for key, original in stale.items() if key not in idle}
+
     def restore(self, key: str, original: str) -> None:
-        if key in self._numbers:
-            irq, cpus = self._numbers[key], cpuset.parse(original)
-            try:
-                if self._requested(irq) != cpus:
-                    self._set(irq, cpus if cpus & self.context.online else self.context.online)
-            except OSError as error:
-                if error.errno not in (*_MANAGED, errno.ENOENT):
-                    raise
+        if not (irq := self._irqs.get(key)):
+            return
+        cpus = cpuset.parse(original)
+        cpus = cpus if cpus & self.context.online else self.context.online
+        try:
+            if self._requested(irq.number) != cpus:
+                self._set(irq.number, cpus)
+            # A move that was still waiting when the link went down outlives any write.
+            if not irq.name and self._requested(irq.number) != cpus:
+                raise HostError("its link is down; bring it up, and run tuned-epyc restore")
+        except OSError as error:
+            if error.errno not in (*_MANAGED, errno.ENOENT):
+                raise
 
     def check(self, setting: Route) -> Finding:
         actual = self._requested(setting.irq)
@@ -121,11 +134,11 @@ class IrqDriver(Driver[Route]):
         return cpuset.parse_mask(self.host.read(DEFAULT_IRQ_MASK))
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
-        """Today's number of each vector."""
+    def _irqs(self) -> dict[str, Irq]:
+        """Today's IRQ of each vector. An idle one has no name."""
         devices = read_machine(self.host).devices
         return {
-            Route.key_of(device.address, irq.vector): irq.number
+            Route.key_of(device.address, irq.vector): irq
             for device in devices
             for irq in (*device.irqs, *device.idle_irqs)
         }
