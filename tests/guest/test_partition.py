@@ -163,6 +163,21 @@ def test_rollback_kills_nothing_and_keeps_pins(quiet_server):
     assert [server.cpus_of(pid) for pid in (pooled, worker)] == [FEED, [14]]
 
 
+@pytest.mark.sampled("bullseye")
+def test_pools_change_under_running_services(server):
+    server.child("epyc-latency", "[epyc_partition]\npool.a=l3:1\npool.gone=l3:3")
+    server.profile("mine")
+    moved, orphan = (server.service(name, Slice=f"epyc-{name}.slice") for name in ("a", "gone"))
+    server.child(
+        "epyc-latency", "[epyc_partition]\nhousekeeping=numa:0\npool.a=l3:2\nmemory.a=bind"
+    )
+    server.activate("mine")
+    assert [server.cpus_of(moved), server.cpus_of(orphan)] == [[8, 9, 10, 11], NODE1]
+    with server.log() as log:
+        server.off()
+    assert (log.errors, server.cpus_of(moved), server.cpus_of(orphan)) == ("", ALL, ALL)
+
+
 def test_it_holds_through_a_reload_and_cpu_hotplug(server):
     confine(server)
     pooled = server.service("pooled", Slice="epyc-feed.slice")

@@ -86,7 +86,7 @@ def test_without_cgroup_v2_only_kernel_work_is_steered(small_machine):
 def test_bound_memory_goes_to_the_nearest_node_that_has_some():
     machine = machines.with_nodes(machines.epyc(2, 2), {3: {"memory": 0}})
     slices = partition("pool.a=numa:3\nmemory.a=bind", machine).of(Slice)
-    assert [own.nodes for own in slices] == [set(), {2}, set()]
+    assert [own.nodes for own in slices] == [{0, 1, 2}, {2}, set()]
 
 
 @pytest.mark.parametrize("seed", range(300))

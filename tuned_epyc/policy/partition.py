@@ -111,7 +111,9 @@ def _make_slices(draft: Draft, options: Options) -> None:
         draft.note(section, message)
         return
     bound = _bound_nodes(draft, options)
-    draft.settings.append(Slice(section, "holds the pools", POOLS_SLICE, layout.pool_cpus, NO_CPUS))
+    # Older kernels change no cpuset whose children have nodes that it does not list.
+    nodes = frozenset(node.id for node in draft.machine.nodes if node.has_memory and bound)
+    draft.settings.append(Slice(section, "holds the pools", POOLS_SLICE, layout.pool_cpus, nodes))
     for name, cpus in layout.pools.items():
         request = None if name == LEFTOVER_POOL else options.get(POOL, name)
         reason = f"pool {name}" if request else "the CPUs that no pool claims"

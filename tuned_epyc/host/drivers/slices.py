@@ -75,9 +75,18 @@ class SliceDriver(Driver[CpuSetting]):
                 return
             for unit, limit in limits.items():
                 systemd.set_drop_in(unit, limit.drop_in(unit))
+            parent = limits[POOLS_SLICE]
+            if parent.nodes:
+                self._set_cpuset(POOLS_SLICE, mems=pack(parent.nodes))
             self._start(pools)
-            for unit, limit in limits.items():
-                self._set_cpuset(unit, cpus=pack(limit.cpus), mems=pack(limit.nodes))
+            # Older kernels keep a parent as wide as its children, so the children go first.
+            for unit in set(self._child_slices()) - set(pools):
+                self._set_cpuset(unit, cpus=pack(parent.cpus))
+            for unit in sorted(limits, key=folder_of, reverse=True):
+                with self.attempt(settings[0].section, f"limit {unit}"):
+                    self._set_cpuset(
+                        unit, cpus=pack(limits[unit].cpus), mems=pack(limits[unit].nodes)
+                    )
             is_partition = self.host.get(_PARTITION) == "root"
             if confinement and cgroups.has_safe_partitions(self.host) and not is_partition:
                 self._dissolve_partition()  # An invalid one does not heal.
@@ -113,8 +122,15 @@ class SliceDriver(Driver[CpuSetting]):
                 for unit in stale:
                     systemd.remove_drop_in(unit)
                 systemd.reload_if_needed()
-                limited = [u for u in stale if self.host.get(f"{folder_of(u)}/cpuset.cpus")]
+                units = {*stale, *(self._child_slices() if POOLS_SLICE in stale else ())}
+                limited = [
+                    u
+                    for u in sorted(units, key=folder_of)
+                    if self.host.get(f"{folder_of(u)}/cpuset.cpus")
+                ]
                 for unit, own in systemd.cpusets(limited).items():
+                    if _is_ours(unit) and POOLS_SLICE not in stale:  # No wider than its parent.
+                        own["cpus"] = self.host.get(f"{POOLS}/cpuset.cpus")
                     self._set_cpuset(unit, **own)
                 self._retire([unit for unit in stale if _is_ours(unit)])
             if not kept:
@@ -169,10 +185,12 @@ class SliceDriver(Driver[CpuSetting]):
 
     def _stray_slices(self) -> Iterator[str]:
         """A misspelt Slice=, or a pool that was removed, has the CPUs of every pool."""
-        for name in cgroups.children(self.host, POOLS):
-            is_stray = name.endswith(".slice") and name not in self.originals
-            if is_stray and cgroups.is_populated(self.host, f"{POOLS}/{name}"):
+        for name in self._child_slices():
+            if name not in self.originals and cgroups.is_populated(self.host, folder_of(name)):
                 yield f"{name} is no pool, but runs on the pools' CPUs: mend its services' Slice="
+
+    def _child_slices(self) -> list[str]:
+        return [name for name in cgroups.children(self.host, POOLS) if name.endswith(".slice")]
 
     def _other_units(self) -> list[str]:
         running = (
@@ -200,20 +218,20 @@ class SliceDriver(Driver[CpuSetting]):
         if self.host.get(_PARTITION) != "member":
             self.host.write(_PARTITION, "member")
 
-    def _set_cpuset(self, unit: str, cpus: str, mems: str) -> None:
+    def _set_cpuset(self, unit: str, **values: str) -> None:
         """Writes what systemd's configuration now says.
 
         A reload does not always: systemd 257 keeps a running slice's old cpuset, and the kernel
         lets no version empty one. So no limit is written as everything.
         """
-        values = {"cpus": (cpus, f"{CPU_FOLDER}/possible")}
-        if _is_ours(unit):
-            values["mems"] = mems, f"{NODE_FOLDER}/has_memory"
-        for kind, (wanted, everything) in values.items():
+        everything = {"mems": f"{NODE_FOLDER}/has_memory", "cpus": f"{CPU_FOLDER}/possible"}
+        for kind, wanted in values.items():
+            if kind == "mems" and not _is_ours(unit):
+                continue
             path = f"{folder_of(unit)}/cpuset.{kind}"
             with contextlib.suppress(FileNotFoundError):
                 if self.host.read(path) != wanted:
-                    self.host.write(path, wanted or self.host.get(everything))
+                    self.host.write(path, wanted or self.host.get(everything[kind]))
 
     def _retire(self, units: list[str]) -> None:
         """A plain stop would end the services that use a slice, even idle ones."""
