@@ -22,7 +22,7 @@ test: build/venv/ready
 
 test-guest: build/venv/ready deb
 	@.ci/need $(EMULATOR) rpm git
-	$(BIN)/pytest -n $(JOBS) --durations=10 tests/guest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --durations=10 --reruns 2 --only-rerun EmulatorError tests/guest $(ARGS)
 
 lint: build/venv/ready
 	$(BIN)/ruff check

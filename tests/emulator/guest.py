@@ -16,6 +16,10 @@ from .shapes import TWO_SOCKETS
 TIMEOUT = 400
 
 
+class EmulatorError(Exception):
+    """QEMU's threads now and then run a breakpoint that the kernel has just patched out."""
+
+
 @dataclass
 class Result:
     status: int
@@ -90,6 +94,7 @@ class Guest:
     def _start(self, kernel_arguments, saved):
         work = self._work
         append = "root=/dev/vda rw console=ttyS0 quiet mitigations=off tsc=reliable apparmor=0"
+        append += " oops=panic panic=-1"  # A crash ends QEMU at once.
         options = {
             "-machine": "q35,sata=off,smbus=off",
             "-accel": "tcg,thread=multi",
@@ -138,7 +143,8 @@ class Guest:
             return json.loads(_exchange(self._agent, request))
         except (OSError, ValueError) as error:
             console = (self._work / "console").read_text(errors="replace")
-            raise RuntimeError(f"the guest did not answer:\n{console[-3000:]}") from error
+            kind = EmulatorError if "int3:" in console else RuntimeError
+            raise kind(f"the guest did not answer:\n{console[-3000:]}") from error
 
     def _monitor_call(self, command, **arguments):
         reply = json.loads(_exchange(self._monitor, {"execute": command, "arguments": arguments}))

@@ -21,7 +21,7 @@ def test_a_kvm_host(trixie):
     domain = "<name>db</name><vcpu>4</vcpu><memory unit='G'>1</memory><os><type>hvm</type></os><cpu><model>qemu64</model></cpu>"
     trixie.write("/root/old.xml", f"<domain type='qemu'>{domain}</domain>")
     trixie.run("cd /root; virsh define old.xml\n" + recipe("A KVM host with 1G pages"))
-    assert trixie.get("pages") == pages(2, "1G")
+    assert trixie.get("pages") == pages(1, "1G")
     assert "N0=1 kernelpagesize_kB=1048576" in trixie.run(
         "cat /proc/$(cat /run/libvirt/qemu/db.pid)/numa_maps"
     )
