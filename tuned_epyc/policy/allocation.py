@@ -94,9 +94,11 @@ def _search(offers: list[_Offer], count: int) -> list[_Offer]:
     chosen: list[_Offer] = []
     for offer in rest:
         sizes.remove(offer.size)
-        if count > 0 and offer.size + sum(sizes[: l3s - len(chosen) - 1]) >= count:
+        if offer.size + sum(sizes[: l3s - len(chosen) - 1]) >= count:
             chosen.append(offer)
             count -= offer.size
+            if count <= 0:
+                break
     return chosen
 
 
