@@ -40,7 +40,7 @@ def command_page() -> str:
         body += [entry(usage(argument), argument.help) for argument in command.arguments]
     body += ['.SH "EXIT STATUS"', EXIT_STATUS]
     body += ['.SH "SEE ALSO"', roff("tuned-profiles-epyc(7), tuned-adm(8), hwloc-calc(1)")]
-    return page("tuned-epyc", 8, "inspect and use the tuning of an AMD EPYC server", body)
+    return page("tuned-epyc", 1, "inspect and use the tuning of an AMD EPYC server", body)
 
 
 def profiles_page() -> str:
@@ -57,7 +57,7 @@ def profiles_page() -> str:
         for option in policy.options:
             default = f" (default: {option.default})" if option.default else ""
             body.append(entry(option.name, option.help + default))
-    body += ['.SH "SEE ALSO"', roff("tuned-epyc(8), tuned.conf(5), tuned-profiles(7)")]
+    body += ['.SH "SEE ALSO"', roff("tuned-epyc(1), tuned.conf(5), tuned-profiles(7)")]
     return page("tuned-profiles-epyc", 7, "TuneD profiles and plugins for AMD EPYC", body)
 
 
@@ -95,7 +95,7 @@ def completion() -> str:
 if __name__ == "__main__":
     share = Path(sys.argv[1])
     for place, content in {
-        "man/man8/tuned-epyc.8": command_page(),
+        "man/man1/tuned-epyc.1": command_page(),
         "man/man7/tuned-profiles-epyc.7": profiles_page(),
         "bash-completion/completions/tuned-epyc": completion(),
     }.items():

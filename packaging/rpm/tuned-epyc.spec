@@ -68,7 +68,7 @@ fi
 %{tuned_profiles}/epyc-*/
 %config(noreplace) %{_sysconfdir}/tuned/epyc-*-variables.conf
 %{_mandir}/man7/tuned-profiles-epyc.7*
-%{_mandir}/man8/tuned-epyc.8*
+%{_mandir}/man1/tuned-epyc.1*
 %{_datadir}/bash-completion/completions/tuned-epyc
 
 %changelog

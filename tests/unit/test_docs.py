@@ -76,7 +76,7 @@ def test_man_pages_and_completion(tmp_path):
         env={"PYTHONPATH": "."},
         check=True,
     )
-    page = (tmp_path / "man/man8/tuned-epyc.8").read_text().replace(r"\-", "-")
+    page = (tmp_path / "man/man1/tuned-epyc.1").read_text().replace(r"\-", "-")
     assert all(a.help in page for command in COMMANDS.values() for a in command.arguments)
     assert "keep_free" in (tmp_path / "man/man7/tuned-profiles-epyc.7").read_text()
 
