@@ -39,13 +39,8 @@ def place(command, tmp_path):
     def run(*words):
         texts = [vm["xml"] for vm in json.loads(command("vm", "--json", *words))["vms"]]
         for text in texts if shutil.which("virsh") else ():
-            # The test driver has a hypervisor and an architecture of its own.
-            own = text.replace('type="kvm"', 'type="test"').replace('"x86_64"', '"i686"')
-            for check, content in (
-                (["virt-xml-validate"], text),
-                (["virsh", "-c", "test:///default", "define"], own),
-            ):
-                (tmp_path / "vm.xml").write_text(content)
+            (tmp_path / "vm.xml").write_text(text)
+            for check in (["virt-xml-validate"], ["virsh", "-c", "test:///default", "define"]):
                 done = subprocess.run(
                     [*check, tmp_path / "vm.xml"], capture_output=True, text=True, check=False
                 )
