@@ -116,6 +116,13 @@ def test_irqbalance_stays_off_and_comes_back_as_it_was(server):
     server.activate("epyc-throughput")
     server.off()
     assert server.get("irqbalance") == "loaded active"
+    # Such a copy outranks a run-time mask.
+    server.run(
+        "cp /lib/systemd/system/irqbalance.service /etc/systemd/system; systemctl daemon-reload"
+    )
+    server.activate("epyc-throughput")
+    server.run("systemctl restart irqbalance")
+    assert server.get("irqbalance") == "loaded inactive"
     server.variables("epyc-throughput", irq_cpus="none")
     server.activate("epyc-throughput")
     assert server.get("irqbalance") == "loaded active"

@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+from tuned_epyc.errors import HostError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import mask, pack, parse
 
@@ -37,7 +38,8 @@ class FakeHost(Host):
         self.refusing_irqs = {}  # An errno, by IRQ.
         self.free_vectors = {}  # By CPU. The others have plenty.
         self.grants = {}  # By node: the most pages that it gives, before each compaction and after.
-        self.irqbalance = {"LoadState": "loaded", "ActiveState": "active", "Job": ""}
+        self.irqbalance = {"LoadState": "loaded", "ActiveState": "active"}
+        self.refuses_reload = False
         self.threads = {}  # The cgroup and affinity, by id.
         self.put(
             {
@@ -151,24 +153,23 @@ class FakeHost(Host):
         self.put({info: text, name.replace("nr_", "free_"): count})
         return count
 
-    def systemctl(self, verb, *words):
-        units = [word for word in words if not word.startswith("-")]
-        if verb == "show" and units != ["irqbalance.service"]:
-            return "\n".join(f"Id={unit}\nAllowedCPUs=\n" for unit in units)
-        if verb == "show":
-            return "".join(f"{name}={value}\n" for name, value in self.irqbalance.items())
-        if verb == "list-jobs":
-            return ""
-        self._change("systemctl", verb, *units)
-        if verb == "daemon-reload":
+    def get_from_systemd(self, path, interface, name):
+        idle = {"Job": [0, "/"], "AllowedCPUs": [], "AllowedMemoryNodes": [], "DropInPaths": []}
+        return {**idle, "FragmentPath": "/usr/lib", **self.irqbalance}[name]
+
+    def call_systemd(self, path, interface, method, *texts):
+        self._change("systemd", method, *texts)
+        if method == "Reload":
+            if self.refuses_reload:
+                raise HostError("systemd failed at Reload")
             is_masked = os.path.islink(self.path(f"{UNITS}/irqbalance.service"))
             self.irqbalance["LoadState"] = "masked" if is_masked else "loaded"
-        for unit in units:
+        for unit in texts[:1]:
             folder = self.path(f"{CGROUPS}/{'epyc.slice/' * unit.startswith('epyc-')}{unit}")
             if unit == "irqbalance.service":
-                assert verb == "stop" or self.irqbalance["LoadState"] == "loaded"
-                self.irqbalance["ActiveState"] = "active" if verb == "start" else "inactive"
-            elif verb == "start":
+                assert method == "StopUnit" or self.irqbalance["LoadState"] == "loaded"
+                self.irqbalance["ActiveState"] = "active" if method == "StartUnit" else "inactive"
+            elif method == "StartUnit":
                 os.makedirs(folder, exist_ok=True)
             else:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -180,7 +181,6 @@ class FakeHost(Host):
             if "AllowedMemoryNodes" in text:
                 self.put({f"{folder}/cpuset.mems": ""})
         self._settle_cgroups()
-        return ""
 
     def _cgroups(self):
         return [folder[len(self.root) :] for folder, _, _ in os.walk(self.path(CGROUPS))]

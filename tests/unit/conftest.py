@@ -13,6 +13,7 @@ import tuned_epyc
 from tests.support import debian, machines
 from tests.support.kernel import FakeHost
 from tuned_epyc.cli.main import main
+from tuned_epyc.host.bus import ConnectedHost
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import source
 from tuned_epyc.machine.tree import Tree
@@ -40,8 +41,10 @@ def never_tune_this_machine(monkeypatch):
 
     for name in ("write", "save", "make_folder", "symlink", "remove", "remove_if_empty"):
         monkeypatch.setattr(Host, name, within_a_folder(getattr(Host, name)))
-    for name in ("set_affinity", "systemctl", "write_from_node"):
+    for name in ("set_affinity", "call_systemd", "get_from_systemd", "write_from_node"):
         monkeypatch.delattr(Host, name)
+    for name in ("call_systemd", "get_from_systemd"):
+        monkeypatch.delattr(ConnectedHost, name)
 
 
 @pytest.fixture(scope="session")
@@ -87,8 +90,8 @@ def make_host(tmp_path_factory, monkeypatch):
     def make(machine):
         host = FakeHost(tmp_path_factory.mktemp("host"), machine)
         for module in [*modules, importlib.import_module("tuned_epyc.host.system")]:
-            if hasattr(module, "Host"):
-                monkeypatch.setattr(module, "Host", lambda: host)
+            for name in {"Host", "ConnectedHost"} & vars(module).keys():
+                monkeypatch.setattr(module, name, lambda: host)
         monkeypatch.setattr(source, "Tree", lambda path: host if path == "/" else Tree(path))
         return host
 

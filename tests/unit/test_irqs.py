@@ -8,6 +8,7 @@ import pytest
 from tests.support import machines, planning
 from tests.support.machines import with_device
 from tests.support.planning import problems
+from tuned_epyc.errors import HostError
 from tuned_epyc.host import tuner
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.events import Changes
@@ -146,7 +147,7 @@ def test_2800_irqs_on_768_cpus(make_host):
         machine = with_device(machine, f"eth{number}", number % 2, 140)
     host = make_host(machine)
     applied, notes, *_ = tuner.apply(host, plan("", machine))
-    assert not notes and all(finding.passes for finding in tuner.check(host, applied.settings))
+    assert not notes and all(finding.passes for finding in tuner.check(host, applied.of(Route)))
     assert len(host.irq_load()) == 768 and set(host.irq_load().values()) == {3, 4}
     assert sum(change[0] == "save" for change in host.changes) == 3
 
@@ -245,3 +246,15 @@ def test_a_late_device_gets_the_pool_and_the_routes_that_awaited_it(host, small_
         "6",
         "inactive",
     )
+
+
+def test_a_mask_that_systemd_has_not_read_fails_verify_until_it_has(host):
+    host.refuses_reload = True
+    keeper = Keeper(host, "test", planning.sections("[epyc_irq]"), pytest.fail)
+    with pytest.raises(HostError):
+        keeper.apply()
+    [failure] = [str(finding) for finding in keeper.verify()[0] if not finding.passes]
+    assert "systemd has not read its mask" in failure
+    host.refuses_reload = False
+    keeper.refresh(Changes())
+    assert all(finding.passes for finding in keeper.verify()[0])

@@ -82,7 +82,7 @@ def test_a_second_apply_and_verify_change_nothing(host):
     host.changes.clear()
     keeper = start(host, FIRST)
     assert passes(keeper)
-    assert [change for change in host.changes if change[0] in ("write", "systemctl")] == []
+    assert [change for change in host.changes if change[0] in ("write", "systemd")] == []
     host.changes.clear()
     keeper.verify()
     assert host.changes == []

@@ -42,6 +42,7 @@ def test_lists_and_masks_round_trip():
     ]
     for cpus in map(frozenset, samples):
         assert cpuset.parse(cpuset.pack(cpus)) == cpus == cpuset.parse_mask(cpuset.mask(cpus))
+        assert cpuset.from_bytes(sum(1 << cpu for cpu in cpus).to_bytes(1024, "little")) == cpus
     assert cpuset.mask(frozenset({0, 33})) == "00000002,00000001"
 
 

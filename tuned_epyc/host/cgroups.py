@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -66,5 +65,8 @@ def walk(tree: Tree, skip: str = "") -> Iterator[Group]:
 
 def affinities(host: Host, group: Group) -> Iterator[tuple[int, CpuSet]]:
     for thread in map(int, host.get(f"{group.folder}/cgroup.threads").split()):
-        with contextlib.suppress(ProcessLookupError):
-            yield thread, host.affinity(thread)
+        try:  # A context manager for each of thousands of threads would double the time.
+            cpus = host.affinity(thread)
+        except ProcessLookupError:
+            continue
+        yield thread, cpus

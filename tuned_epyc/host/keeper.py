@@ -11,6 +11,7 @@ from tuned_epyc.host import applied, tasks, tuner
 from tuned_epyc.host.drivers.base import Finding
 from tuned_epyc.host.events import Changes, Watcher
 from tuned_epyc.host.system import Host
+from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.source import read_machine
 from tuned_epyc.policy import planner
 from tuned_epyc.policy.plan import Plan, Remark, Section
@@ -80,7 +81,7 @@ class Keeper:
             for setting in self._kernel_threads:
                 self._adopt_threads(setting)
             if self._needs_reload:
-                self._host.systemctl("daemon-reload")
+                Systemd(self._host).reload()
                 # Until now its mask did not hold.
                 self._apply(self.plan, lambda setting: isinstance(setting, SuspendedIrqbalance))
                 self._needs_reload = False

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import subprocess
 from collections.abc import Iterable
+from typing import Any
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.tree import Tree
 
 # TuneD's clients give up on a D-Bus call after 40 seconds.
-_SECONDS = 30
+SECONDS = 30
+SYSTEMD = "org.freedesktop.systemd1"
 
 
 class Host(Tree):
@@ -66,8 +69,12 @@ class Host(Tree):
         """For files that act on the nodes of their writer's memory policy."""
         _run(["numactl", f"--membind={node}", "tee", self.path(name)], f"{value}\n")
 
-    def systemctl(self, *words: str) -> str:
-        return _run(["systemctl", "--no-ask-password", *words])
+    def get_from_systemd(self, path: str, interface: str, name: str) -> Any:
+        command = ["busctl", "--json=short", "get-property", SYSTEMD, path, interface, name]
+        return json.loads(_run(command))["data"]
+
+    def call_systemd(self, path: str, interface: str, method: str, *texts: str) -> Any:
+        _run(["busctl", "call", "--", SYSTEMD, path, interface, method, "s" * len(texts), *texts])
 
     def kernel_is_at_least(self, *version: int) -> bool:
         """Only for behaviour that no file reveals. Distributions backport."""
@@ -78,7 +85,7 @@ class Host(Tree):
 def _run(command: list[str], text: str = "") -> str:
     try:
         done = subprocess.run(
-            command, input=text, capture_output=True, text=True, timeout=_SECONDS, check=False
+            command, input=text, capture_output=True, text=True, timeout=SECONDS, check=False
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise HostError(f"{command[0]} failed: {error}") from None

@@ -6,12 +6,24 @@ and revert would delete it.
 
 from __future__ import annotations
 
+import re
+import time
 from collections.abc import Sequence
+from typing import Any
 
-from tuned_epyc.host.system import Host
+from tuned_epyc.errors import HostError
+from tuned_epyc.host.system import SECONDS, SYSTEMD, Host
+from tuned_epyc.machine import cpuset
 
 RUNTIME_UNITS = "/run/systemd/system"
 _DROP_IN = "zz-tuned-epyc.conf"  # The last drop-in wins.
+_MANAGER = "/org/freedesktop/systemd1"
+_POLL_SECONDS = 0.005
+
+
+def kind_of(unit: str) -> str:
+    """The name of its section in a unit file, and of its interface on the bus."""
+    return unit.rpartition(".")[2].title()
 
 
 class Systemd:
@@ -23,43 +35,81 @@ class Systemd:
     def is_running(self) -> bool:
         return self._host.exists(RUNTIME_UNITS)
 
-    def show(self, unit: str, *properties: str) -> dict[str, str]:
-        return self._show([unit], properties)[0]
+    def get(self, unit: str, name: str, interface: str = "Unit") -> Any:
+        label = re.sub("[^A-Za-z]", lambda match: f"_{ord(match[0]):02x}", unit)
+        path = f"{_MANAGER}/unit/{label}"
+        return self._host.get_from_systemd(path, f"{SYSTEMD}.{interface}", name)
 
-    def cpusets(self, units: Sequence[str]) -> dict[str, dict[str, str]]:
-        """The CPUs and nodes that each unit's configuration allows. "" is no limit."""
+    def allowed(self, unit: str) -> dict[str, str]:
+        """The CPUs and nodes that its configuration allows. "" is no limit."""
         names = {"cpus": "AllowedCPUs", "mems": "AllowedMemoryNodes"}
-        shown = self._show(units, ["Id", *names.values()]) if units else []
-        return {
-            unit: {kind: own.get(name, "").replace(" ", ",") for kind, name in names.items()}
-            for unit, own in zip(units, shown)
-        }
+        masks = {key: bytes(self.get(unit, name, kind_of(unit))) for key, name in names.items()}
+        return {key: cpuset.pack(cpuset.from_bytes(mask)) for key, mask in masks.items()}
 
-    def _show(self, units: Sequence[str], properties: Sequence[str]) -> list[dict[str, str]]:
-        text = self._host.systemctl("show", f"--property={','.join(properties)}", "--", *units)
-        blocks = (block.splitlines() for block in text.split("\n\n"))
-        return [dict(line.partition("=")[::2] for line in block) for block in blocks]
+    def job(self, unit: str) -> str:
+        """The path of the job that is waiting or running for it, if any."""
+        number, path = self.get(unit, "Job")
+        return str(path) if number else ""
 
     def is_restarting(self, unit: str) -> bool:
-        if not self.is_running:
+        if not self.is_running or not (job := self.job(unit)):
             return False
-        return "restart" in self._host.systemctl("list-jobs", "--no-legend", "--", unit).split()
+        return bool(self._host.get_from_systemd(job, f"{SYSTEMD}.Job", "JobType") == "restart")
+
+    def start(self, *units: str) -> None:
+        self._run_jobs("StartUnit", units)
+        for unit in units:
+            if self.get(unit, "ActiveState") == "failed":
+                raise HostError(f"{unit} failed to start; see systemctl status {unit}")
+
+    def stop(self, unit: str) -> None:
+        self._run_jobs("StopUnit", [unit])
+
+    def stop_alone(self, *units: str) -> None:
+        """A plain stop would end the services that use a slice, even idle ones."""
+        self._run_jobs("StopUnit", units, "ignore-dependencies")
+
+    def restart_if_running(self, unit: str) -> None:
+        self._run_jobs("TryRestartUnit", [unit])
+
+    def _run_jobs(self, method: str, units: Sequence[str], mode: str = "replace") -> None:
+        for unit in units:
+            self._call(method, unit, mode)
+        deadline = time.monotonic() + SECONDS
+        for unit in units:
+            while self.job(unit):
+                if time.monotonic() > deadline:
+                    raise HostError(f"systemd is still busy with {unit}; see systemctl list-jobs")
+                time.sleep(_POLL_SECONDS)
+
+    def _call(self, method: str, *texts: str) -> None:
+        self._host.call_systemd(_MANAGER, f"{SYSTEMD}.Manager", method, *texts)
 
     def has_drop_in(self, unit: str, text: str) -> bool:
-        return self._host.get(f"{RUNTIME_UNITS}/{unit}.d/{_DROP_IN}") == text
+        return self._host.get(_drop_in(unit)) == text
+
+    def has_loaded_drop_in(self, unit: str) -> bool:
+        return _drop_in(unit) in self.get(unit, "DropInPaths")
 
     def set_drop_in(self, unit: str, text: str) -> None:
         self.needs_reload = True
-        self._host.save(f"{RUNTIME_UNITS}/{unit}.d/{_DROP_IN}", text + "\n")
+        self._host.save(_drop_in(unit), text + "\n")
 
     def remove_drop_in(self, unit: str) -> None:
         self.needs_reload = True
-        for name in (_DROP_IN, f"{_DROP_IN}.new"):
-            self._host.remove(f"{RUNTIME_UNITS}/{unit}.d/{name}")
+        for path in (_drop_in(unit), f"{_drop_in(unit)}.new"):
+            self._host.remove(path)
         self._host.remove_if_empty(f"{RUNTIME_UNITS}/{unit}.d")
+
+    def reload(self) -> None:
+        self._call("Reload")
+        self.needs_reload = False
 
     def reload_if_needed(self) -> None:
         """A reload is slow, so the drivers share one."""
         if self.needs_reload:
-            self._host.systemctl("daemon-reload")
-            self.needs_reload = False
+            self.reload()
+
+
+def _drop_in(unit: str) -> str:
+    return f"{RUNTIME_UNITS}/{unit}.d/{_DROP_IN}"

@@ -75,6 +75,11 @@ def parse_mask(text: str) -> CpuSet:
     return frozenset(cpus)
 
 
+def from_bytes(bits: bytes) -> CpuSet:
+    """Reads a cpu_set_t, as systemd sends it."""
+    return frozenset(n for n in range(8 * len(bits)) if bits[n // 8] >> n % 8 & 1)
+
+
 def mask(cpus: CpuSet) -> str:
     bits = sum(1 << cpu for cpu in cpus)
     shifts = range(max(cpus, default=0) // 32 * 32, -1, -32)

@@ -129,4 +129,4 @@ def _restart_if_loaded(host: Host) -> None:
     """A daemon keeps the code that it has imported."""
     if host.exists(journal.STATE_FOLDER) and Systemd(host).is_running:
         with contextlib.suppress(HostError):
-            host.systemctl("try-restart", "tuned.service")
+            Systemd(host).restart_if_running("tuned.service")

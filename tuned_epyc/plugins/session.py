@@ -13,9 +13,9 @@ from tuned.plugins.base import log
 
 from tuned_epyc.errors import EpycError
 from tuned_epyc.host import tuner
+from tuned_epyc.host.bus import ConnectedHost
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.keeper import Keeper
-from tuned_epyc.host.system import Host
 from tuned_epyc.plugins import locate, successor
 from tuned_epyc.policy.plan import Remark, Section
 from tuned_epyc.policy.settings import BootArguments
@@ -35,7 +35,7 @@ class Session:
     def __init__(self) -> None:
         self.sections: list[Section] = []
         self._thread = threading.current_thread()
-        self._host = Host()
+        self._host = ConnectedHost()
         self._problems: list[Remark] = []
         self._keeper: Keeper | None = None
 

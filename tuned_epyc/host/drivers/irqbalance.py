@@ -11,7 +11,6 @@ from tuned_epyc.policy.settings import SuspendedIrqbalance
 
 UNIT = "irqbalance.service"
 _MASK = f"{RUNTIME_UNITS}/{UNIT}"
-_STOPPED = ("inactive", "failed")
 
 
 class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
@@ -33,16 +32,19 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
         return []
 
     def _suspend(self, setting: SuspendedIrqbalance) -> None:
-        unit = self._systemd.show(UNIT, "LoadState", "ActiveState", "Job")
         # During a boot its start may still be waiting.
-        running = unit["ActiveState"] not in _STOPPED or bool(unit.get("Job"))
+        running = self._is_active() or bool(self._systemd.job(UNIT))
         had_file = self.host.exists(_MASK)
         self.journal.remember(self.name, {setting.key: {"running": running, "had_file": had_file}})
         if not had_file:
             self.host.symlink(_MASK, "/dev/null")
-        self._systemd.needs_reload |= unit["LoadState"] == "loaded"
+        if self._can_start():
+            self._systemd.needs_reload = True
+            # An administrator's own copy of the unit outranks the mask, but not a drop-in.
+            if self._systemd.get(UNIT, "FragmentPath").startswith(("/etc/", "/run/")):
+                self._systemd.set_drop_in(UNIT, "[Unit]\nConditionPathExists=!/")
         if running:
-            self.host.systemctl("stop", UNIT)
+            self._systemd.stop(UNIT)
 
     def release(self, kept: Sequence[SuspendedIrqbalance]) -> None:
         """Only unmasks, to share the slices' reload. It starts once the IRQs are back."""
@@ -50,18 +52,15 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
             with self.attempt("rollback", "unmask irqbalance"):
                 if not original["had_file"] and self.host.link(_MASK) == "/dev/null":
                     self.host.remove(_MASK)
-                self._systemd.needs_reload = True
+                self._systemd.remove_drop_in(UNIT)
                 self._resuming[key] = original
 
     def finish(self) -> None:
         for key, original in self._resuming.items():
             with self.attempt("rollback", "resume irqbalance"):
                 self._systemd.reload_if_needed()
-                if (
-                    original["running"]
-                    and self._systemd.show(UNIT, "LoadState")["LoadState"] == "loaded"
-                ):
-                    self.host.systemctl("start", UNIT)
+                if original["running"] and self._can_start():
+                    self._systemd.start(UNIT)
                 self.journal.forget(self.name, [key])
 
     def check(self, setting: SuspendedIrqbalance) -> Finding:
@@ -69,7 +68,18 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
             running = tasks.processes_named(self.host, "irqbalance")
             cause = "without systemd it must be stopped by hand"
             return Finding.of(setting, not running, "running" if running else "stopped", cause)
-        if self._systemd.show(UNIT, "ActiveState")["ActiveState"] not in _STOPPED:
+        if self._is_active():
             return Finding.of(setting, False, "running")
-        is_masked = self.host.exists(_MASK)
-        return Finding.of(setting, is_masked, "suspended" if is_masked else "stopped, not masked")
+        if not self.host.exists(_MASK):
+            return Finding.of(setting, False, "stopped, not masked")
+        if self._can_start():
+            cause = "systemd has not read its mask; run systemctl daemon-reload"
+            return Finding.of(setting, False, "stopped", cause)
+        return Finding.of(setting, True, "suspended")
+
+    def _is_active(self) -> bool:
+        return self._systemd.get(UNIT, "ActiveState") not in ("inactive", "failed")
+
+    def _can_start(self) -> bool:
+        is_loaded = self._systemd.get(UNIT, "LoadState") == "loaded"
+        return is_loaded and not self._systemd.has_loaded_drop_in(UNIT)

@@ -15,6 +15,7 @@ from tuned_epyc.errors import some
 from tuned_epyc.host import cgroups, pins, tenants
 from tuned_epyc.host.cgroups import POOLS, folder_of
 from tuned_epyc.host.drivers.base import Driver, Finding
+from tuned_epyc.host.systemd import kind_of
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
 from tuned_epyc.machine.tree import CPU_FOLDER, NODE_FOLDER
@@ -31,7 +32,7 @@ class _Limit(NamedTuple):
 
     def drop_in(self, unit: str) -> str:
         """An empty assignment clears what earlier files allowed."""
-        lines = [f"[{unit.rpartition('.')[2].title()}]"]
+        lines = [f"[{kind_of(unit)}]"]
         for name, numbers in (("AllowedCPUs", self.cpus), ("AllowedMemoryNodes", self.nodes)):
             lines += [f"{name}=", f"{name}={pack(numbers)}"] if numbers else []
         return "\n".join(lines)
@@ -58,8 +59,8 @@ class SliceDriver(Driver[CpuSetting]):
         limits = {s.name: _Limit(s.cpus, s.nodes) for s in settings if isinstance(s, Slice)}
         pools = list(limits)
         others = self._other_units() if confinement else []
-        new = [unit for unit in others if unit not in self.originals]
-        self.journal.remember(self.name, {**dict.fromkeys(pools), **systemd.cpusets(new)})
+        new = {unit: systemd.allowed(unit) for unit in others if unit not in self.originals}
+        self.journal.remember(self.name, {**dict.fromkeys(pools), **new})
         if confinement:
             limits.update({unit: self._outside_limit(unit, confinement) for unit in others})
         outdated = [
@@ -100,7 +101,7 @@ class SliceDriver(Driver[CpuSetting]):
 
         Where a cpuset change erases pins, the reload must come while they are being kept.
         """
-        self.host.systemctl("start", "--", *pools)
+        self.context.systemd.start(*pools)
         have_cpusets = all(self.host.exists(f"{folder_of(unit)}/cpuset.cpus") for unit in pools)
         if not have_cpusets or not cgroups.keeps_pins(self.host):
             self.context.systemd.reload_if_needed()
@@ -128,7 +129,8 @@ class SliceDriver(Driver[CpuSetting]):
                     for u in sorted(units, key=folder_of)
                     if self.host.get(f"{folder_of(u)}/cpuset.cpus")
                 ]
-                for unit, own in systemd.cpusets(limited).items():
+                for unit in limited:
+                    own = systemd.allowed(unit)
                     if _is_ours(unit) and POOLS_SLICE not in stale:  # No wider than its parent.
                         own["cpus"] = self.host.get(f"{POOLS}/cpuset.cpus")
                     self._set_cpuset(unit, **own)
@@ -234,12 +236,10 @@ class SliceDriver(Driver[CpuSetting]):
                     self.host.write(path, wanted or self.host.get(everything[kind]))
 
     def _retire(self, units: list[str]) -> None:
-        """A plain stop would end the services that use a slice, even idle ones."""
-        folders = {unit: folder_of(unit) for unit in units if self.host.exists(folder_of(unit))}
-        if empty := [
-            u for u, folder in folders.items() if not cgroups.is_populated(self.host, folder)
-        ]:
-            self.host.systemctl("stop", "--job-mode=ignore-dependencies", "--", *empty)
+        running = (unit for unit in units if self.host.exists(folder_of(unit)))
+        self.context.systemd.stop_alone(
+            *(unit for unit in running if not cgroups.is_populated(self.host, folder_of(unit)))
+        )
 
 
 def _confinement(settings: Sequence[CpuSetting]) -> Confinement | None:

@@ -1,0 +1,38 @@
+"""The host as the daemon sees it: with a connection to systemd, so that no call starts a process.
+
+Only TuneD's own Python is sure to have the compiled dbus module, so the command uses busctl.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from tuned_epyc.errors import HostError
+from tuned_epyc.host.system import SECONDS, SYSTEMD, Host
+
+
+@cache
+def _connection() -> Any:
+    """Not the shared one, which belongs to the main loop of another thread."""
+    import dbus
+
+    bus = dbus.SystemBus(private=True, mainloop=dbus.mainloop.NULL_MAIN_LOOP)
+    bus.set_exit_on_disconnect(False)
+    return bus
+
+
+class ConnectedHost(Host):
+    def get_from_systemd(self, path: str, interface: str, name: str) -> Any:
+        return self.call_systemd(path, "org.freedesktop.DBus.Properties", "Get", interface, name)
+
+    def call_systemd(self, path: str, interface: str, method: str, *texts: str) -> Any:
+        import dbus
+
+        try:
+            return _connection().call_blocking(
+                SYSTEMD, path, interface, method, "s" * len(texts), texts, timeout=SECONDS
+            )
+        except dbus.DBusException as error:
+            _connection.cache_clear()  # The bus may have been restarted.
+            raise HostError(f"systemd failed at {method}: {error.get_dbus_message()}") from None
