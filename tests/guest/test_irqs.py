@@ -60,6 +60,20 @@ def test_a_reconfigured_nic_is_routed_again(server):
 
 
 @pytest.mark.sampled("trixie")
+def test_a_reset_that_keeps_the_irq_numbers_is_followed(server):
+    server.plug_nvme()
+    server.activate("epyc-throughput")
+    routed, number = server.get("irqs")["nvme0q0"], server.irq_number("nvme0q0")
+    server.run("""
+        systemctl kill -s STOP tuned; echo 1 >/sys/class/nvme/nvme0/reset_controller
+        udevadm settle
+    """)
+    assert server.irq_number("nvme0q0") == number and server.get("irqs")["nvme0q0"] != routed
+    server.run("systemctl kill -s CONT tuned")
+    server.eventually("irqs", lambda irqs: irqs["nvme0q0"] == routed)
+
+
+@pytest.mark.sampled("trixie")
 def test_names_resolve_to_devices_and_a_missing_one_fails_verify(server):
     server.plug_nvme()
     server.run(f"""

@@ -196,12 +196,15 @@ def test_it_holds_through_a_reload_and_cpu_hotplug(server):
 
 
 def test_a_cpu_that_was_offline_at_apply_joins_its_core(trixie):
+    before = trixie.state("kernel_threads")
     trixie.run("echo 0 >/sys/devices/system/cpu/cpu5/online")
     confine(trixie)
     assert trixie.get("slices")["epyc-db.slice"] == [4]
     trixie.run("echo 1 >/sys/devices/system/cpu/cpu5/online")
     trixie.eventually("slices", lambda slices: slices["epyc-db.slice"] == DB, seconds=30)
     trixie.verify()
+    trixie.off()
+    trixie.assert_restored(before)
 
 
 @pytest.mark.sampled("bullseye")

@@ -178,7 +178,7 @@ def test_a_boot_with_the_arguments_of_epyc_boot(server):
         "nohz_full=4-7,12-15 rcu_nocbs=4-7,12-15 isolcpus=managed_irq,4-7,12-15 "
         f"hugepagesz=1G hugepages={amount}"
     )
-    server.cold_boot(arguments)
+    server.cold_boot(f"{arguments} threadirqs")
     server.verify()
     assert server.state("pages", "system_cpus") == {
         "pages": pages(2, "1G"),
@@ -186,6 +186,13 @@ def test_a_boot_with_the_arguments_of_epyc_boot(server):
     }
     if server.release != "bullseye":  # Its kernel is built without it.
         assert server.run("cat /sys/devices/system/cpu/nohz_full") == "4-7,12-15"
+    # Ending the partition must not take an IRQ's thread away from its IRQ.
+    server.variables("epyc-latency", hugepages_per_node=2, isolation="steer")
+    server.profile("epyc-latency epyc-boot")
+    irq = server.irq_number("virtio.-virtqueues")  # The agent's, so it fires.
+    assert server.cpus_of(server.run(f"pgrep ^irq/{irq}-")) == [
+        int(server.run(f"cat /proc/irq/{irq}/smp_affinity_list"))
+    ]
     # The boot reserved them, so they are not ours to release.
     server.off()
     assert server.state("pages", "system_cpus") == {"pages": pages(2, "1G"), "system_cpus": ALL}

@@ -36,6 +36,7 @@ class FakeHost(Host):
         self.dies_after = None  # A count of changes.
         self.is_full = False  # The disk under /run.
         self.refusing_irqs = {}  # An errno, by IRQ.
+        self.denied, self.denial = (), errno.EACCES  # What a security policy will not open.
         self.free_vectors = {}  # By CPU. The others have plenty.
         self.grants = {}  # By node: the most pages that it gives, before each compaction and after.
         self.irqbalance = {"LoadState": "loaded", "ActiveState": "active"}
@@ -48,6 +49,7 @@ class FakeHost(Host):
                 "/proc/sys/vm/zone_reclaim_mode": 1,
                 "/sys/kernel/mm/ksm/run": 0,
                 "/proc/cmdline": "quiet",
+                "/sys/devices/system/cpu/nohz_full": "(null)",
                 "/proc/irq/default_smp_affinity": mask(machine.cpus),
                 "/sys/devices/virtual/workqueue/cpumask": mask(machine.cpus),
                 f"{CGROUPS}/cgroup.controllers": "cpuset memory",
@@ -72,6 +74,7 @@ class FakeHost(Host):
             {
                 f"/proc/{thread}/task/{thread}/stat": f"{thread} ({name}) {' '.join(map(str, fields))}",
                 f"/proc/{thread}/comm": name,
+                f"/proc/{thread}/status": f"Cpus_allowed_list:\t{pack(frozenset(cpus))}",
                 f"/proc/{thread}/cgroup": f"0::{cgroup or '/'}",
                 f"{CGROUPS}{cgroup}/cgroup.threads": "\n".join(map(str, members)),
                 f"{CGROUPS}{cgroup}/cgroup.events": "populated 1",
@@ -124,6 +127,8 @@ class FakeHost(Host):
         self._change("write", name, str(value))
         if not self.exists(name):
             refuse(errno.ENOENT)
+        if name.startswith(self.denied):
+            raise OSError(self.denial, os.strerror(self.denial), name)
         if match := re.fullmatch(r"/proc/irq/(\d+)/smp_affinity_list", name):
             self._route(int(match[1]), parse(value))
         elif match := re.search(r"node(\d+)/hugepages/hugepages-(\d+)kB", name):

@@ -152,12 +152,28 @@ def test_2800_irqs_on_768_cpus(make_host):
     assert sum(change[0] == "save" for change in host.changes) == 3
 
 
-@pytest.mark.parametrize("number", [errno.EIO, errno.EPERM, errno.EACCES])
+@pytest.mark.parametrize("number", [errno.EIO, errno.EPERM, errno.EINVAL])
 def test_an_irq_that_the_kernel_manages_is_reported_and_passes(host, small_machine, number):
     host.refusing_irqs = {101: number}
+    host.put({"/sys/kernel/irq/101/chip_name": "VMD-MSI"})
     applied, notes, *_ = tuner.apply(host, plan("", small_machine))
     states = Counter(finding.state for finding in tuner.check(host, applied.of(Route)))
     assert (states, notes, tuner.restore(host)) == ({State.OK: 5, State.FIXED: 3}, [], [])
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EPERM])
+def test_a_security_policy_is_not_taken_for_the_kernel(host, small_machine, number):
+    before = host.state()
+    host.denied, host.denial = "/proc/irq", number
+    applied, notes, *_ = tuner.apply(host, plan("", small_machine))
+    states = Counter(finding.state for finding in tuner.check(host, applied.of(Route)))
+    assert (states, len(notes)) == ({State.DRIFT: 6, State.FIXED: 2}, 6)
+    host.denied = ()
+    tuner.apply(host, applied)
+    host.denied = "/proc/irq"
+    assert len(tuner.restore(host)) == 6
+    host.denied = ()
+    assert (tuner.restore(host), host.state()) == ([], before)
 
 
 def test_a_full_cpu_passes_its_irqs_on_until_none_is_left(host, small_machine):
@@ -175,7 +191,7 @@ def test_an_effective_cpu_outside_the_set_fails_once_interrupts_arrive(host, sma
     applied, _, *_ = tuner.apply(host, plan("", small_machine))
     host.put({"/sys/kernel/irq/100/per_cpu_count": "0,53"})
     assert tuner.check(host, applied.of(Route))[0].passes
-    host.put({"/sys/kernel/irq/100/per_cpu_count": "0,150"})
+    host.put({"/sys/kernel/irq/100/per_cpu_count": "0,150,"})
     assert "wanted 0, actual 7 (the kernel delivers it outside" in str(
         tuner.check(host, applied.of(Route))[0]
     )

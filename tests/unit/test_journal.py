@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import machines, planning
-from tests.support.kernel import Killed
+from tests.support.kernel import KERNEL_THREAD, Killed
 from tuned_epyc.host import applied, journal, tuner
 from tuned_epyc.host.events import Changes
 from tuned_epyc.host.keeper import Keeper
@@ -162,3 +162,20 @@ def test_events_and_verify_do_not_race_with_restore(host):
     stop.set()
     thread.join()
     assert (failures, host.state()) == ([], before)
+
+
+def test_the_latency_tracers_stay_on_their_cpus(host):
+    names = {40: "osnoise/3", 41: "timerlat/3", 42: "hwlatd", 43: "khugepaged"}
+    for thread, name in names.items():
+        host.add_thread(thread, name, {3}, "", KERNEL_THREAD)
+    assert passes(start(host, "[epyc_partition]\nisolation=steer\nhousekeeping=0"))
+    assert [host.affinity(thread) for thread in names] == [{3}, {3}, {3}, {0}]
+
+
+@pytest.mark.parametrize(("tickless", "holds"), [("1-3", True), ("2-3", False), ("(null)", False)])
+def test_boot_arguments_count_only_if_the_kernel_took_them(host, tickless, holds):
+    words = "nohz_full=1-3 rcu_nocbs=1-3 isolcpus=managed_irq,1-3"
+    host.put({"/proc/cmdline": words, "/sys/devices/system/cpu/nohz_full": tickless})
+    assert (
+        passes(start(host, "[epyc_partition]\nisolation=steer\nhousekeeping=0\nboot=on")) == holds
+    )

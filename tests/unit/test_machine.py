@@ -64,7 +64,10 @@ def test_real_details(real_file):
 
 def test_a_tree_reads_back_as_the_machine_that_wrote_it(small_machine, tmp_path):
     read = source.load(str(machines.write_tree(small_machine, tmp_path)))
-    assert read._replace(devices=tuple(d._replace(epoch="") for d in read.devices)) == small_machine
+    assert (
+        read._replace(devices=tuple(d._replace(epoch="", allocation=0) for d in read.devices))
+        == small_machine
+    )
 
 
 def lstopo_file(*flags):

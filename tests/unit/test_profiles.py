@@ -231,6 +231,10 @@ def test_what_a_switch_keeps(etc, host, following, kept):
         == kept
     )
     assert successor.plugins_to_keep(host, "epyc-hpc", full) == set()
+    (etc / "post_loaded_profile").write_text("mine\n")
+    assert controller["_switch_profile"](
+        "balanced", lambda: successor.plugins_to_keep(host, "epyc-hpc mine", full)
+    ) == {"epyc_hugepages"}
 
 
 @pytest.mark.parametrize(("full", "soft"), [(None, False), (2, 1)])

@@ -30,11 +30,6 @@ def keeps_pins(tree: Tree) -> bool:
     return tree.exists(f"{ROOT}/cpuset.cpus.isolated")
 
 
-def has_safe_partitions(host: Host) -> bool:
-    """Linux 5.10 moves per-CPU kernel threads out of a partition, which breaks them."""
-    return keeps_pins(host) or host.kernel_is_at_least(6, 1)
-
-
 def folder_of(unit: str) -> str:
     """For a top-level unit or a pool."""
     return f"{POOLS if unit.startswith('epyc-') else ROOT}/{unit}"
@@ -50,6 +45,10 @@ def children(tree: Tree, folder: str) -> list[str]:
             return sorted(entry.name for entry in entries if entry.is_dir())
     except OSError:
         return []
+
+
+def slices(tree: Tree, folder: str) -> list[str]:
+    return [name for name in children(tree, folder) if name.endswith(".slice")]
 
 
 def walk(tree: Tree, skip: str = "") -> Iterator[Group]:

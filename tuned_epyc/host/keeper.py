@@ -12,6 +12,7 @@ from tuned_epyc.host.drivers.base import Finding
 from tuned_epyc.host.events import Changes, Watcher
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.machine.devices import has_new_vectors
 from tuned_epyc.machine.source import read_machine
 from tuned_epyc.policy import planner
 from tuned_epyc.policy.plan import Plan, Remark, Section
@@ -96,15 +97,14 @@ class Keeper:
             self._report([Remark("hotplug", f"cannot follow a change: {error!r}")])
 
     def _has_new_irqs(self) -> bool:
-        """A NIC that comes up in another network namespace sends us no event."""
-        woken = (self._host.get(f"/sys/kernel/irq/{irq}/actions") for irq in self._idle_irqs)
-        return self._host.entries("/proc/irq") != self._irqs or any(woken)
+        """No event tells of a device's reset, or of a NIC that comes up in another namespace."""
+        return self._host.entries("/proc/irq") != self._irqs or any(
+            has_new_vectors(self._host, device) for device in self._machine.devices
+        )
 
     def _look(self) -> None:
         self._irqs = self._host.entries("/proc/irq")
         self._machine = read_machine(self._host)
-        # A device takes up its vectors in order, so the first idle one is enough.
-        self._idle_irqs = [d.idle_irqs[0].number for d in self._machine.devices if d.idle_irqs]
 
     def _follow_hardware(self, changes: Changes) -> None:
         epochs = {device.address: device.epoch for device in self._machine.devices}

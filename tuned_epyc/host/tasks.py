@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from tuned_epyc.machine.tree import Tree
 
 _PF_KTHREAD = 0x00200000
 _PF_NO_SETAFFINITY = 0x04000000
+# IRQ threads follow their IRQ. The latency tracers give up when they are moved.
+_SELF_PLACED = ("irq/", "osnoise/", "timerlat/", "hwlatd")
 
 
 class Task(NamedTuple):
@@ -60,10 +63,20 @@ def kernel_thread_ids(tree: Tree) -> set[int]:
     return set(tree.numbered("/proc"))
 
 
+def threaded_irqs(tree: Tree) -> set[int]:
+    names = "\n".join(tree.get(f"/proc/{thread}/comm") for thread in kernel_thread_ids(tree))
+    return set(map(int, re.findall(r"(?m)^irq/(\d+)-", names)))
+
+
+def requested_cpus(tree: Tree, thread: int) -> str:
+    """Its affinity with the offline CPUs, which sched_getaffinity leaves out."""
+    return "".join(re.findall(r"Cpus_allowed_list:\s+(\S+)", tree.get(f"/proc/{thread}/status")))
+
+
 def movable_kernel_thread(tree: Tree, thread: int) -> Task | None:
-    """IRQ threads follow their IRQ, and vhost's belong to the cgroup of their VM."""
+    """vhost's threads belong to the cgroup of their VM."""
     task = read(tree, thread)
-    if not task or not task.is_kernel or not task.is_movable or task.name.startswith("irq/"):
+    if not task or not task.is_kernel or not task.is_movable or task.name.startswith(_SELF_PLACED):
         return None
     cgroups = tree.get(f"/proc/{thread}/cgroup").splitlines()
     return task if all(line.endswith(":/") for line in cgroups) else None

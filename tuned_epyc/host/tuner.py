@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tuned_epyc.errors import HostError
 from tuned_epyc.host import applied, cgroups
 from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
-from tuned_epyc.host.drivers.files import BootDriver, KnobDriver, MaskDriver
+from tuned_epyc.host.drivers.files import NOHZ_FULL, BootDriver, KnobDriver, MaskDriver
 from tuned_epyc.host.drivers.hugepages import HugepageDriver, by_pool
 from tuned_epyc.host.drivers.irqbalance import IrqbalanceDriver
 from tuned_epyc.host.drivers.irqs import IrqDriver
@@ -46,6 +46,7 @@ def gather_facts(host: Host) -> Facts:
     return Facts(
         has_slices=cgroups.has_slices(host),
         has_per_node_boot_pages=host.kernel_is_at_least(5, 16),
+        has_nohz_full=host.exists(NOHZ_FULL),
         available=memory.available(host),
         original_pages=originals,
         surplus_pages={

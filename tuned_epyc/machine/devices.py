@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from os.path import basename
 
 from tuned_epyc.machine.model import Device, Irq, Machine
@@ -30,6 +30,8 @@ def with_devices(machine: Machine, tree: Tree) -> Machine:
         node = machine.node_by_id.get(int(tree.get(f"{folder}/numa_node") or -1))
         drivers = [f"{folder}/driver", *(f"{entry}/device/driver" for entry in own[address])]
         irqs = _claim_irqs(tree, folder, unclaimed)
+        in_use = tuple(irq for irq in irqs if irq.name)
+        allocation = _allocation(tree, address, in_use)
         devices.append(
             Device(
                 address=address,
@@ -37,9 +39,10 @@ def with_devices(machine: Machine, tree: Tree) -> Machine:
                 cpus=node.cpus if node else machine.cpus,
                 names=tuple(dict.fromkeys([*map(basename, own[address]), *stacked[address]])),
                 drivers=tuple(sorted({basename(tree.link(link)) for link in drivers} - {""})),
-                irqs=tuple(irq for irq in irqs if irq.name),
+                irqs=in_use,
                 idle_irqs=tuple(irq for irq in irqs if not irq.name),
-                epoch=_epoch(tree, folder, own[address]),
+                epoch=f"{allocation} {_link_marks(tree, own[address])}",
+                allocation=allocation,
             )
         )
     # What no PCI device owns: the serial port, ACPI, the IOMMU.
@@ -116,11 +119,23 @@ def _with_unique_vectors(irqs: list[Irq]) -> list[Irq]:
     return sorted(irqs, key=lambda irq: int(irq.vector))
 
 
-def _epoch(tree: Tree, folder: str, entries: list[str]) -> str:
-    vectors = tree.stat(f"{folder}/msi_irqs")
-    marks: list[object] = [vectors and vectors.st_ino]
+def has_new_vectors(tree: Tree, device: Device) -> bool:
+    """A device takes up its vectors in order, so the first of each kind is enough."""
+    if device.idle_irqs and tree.get(f"/sys/kernel/irq/{device.idle_irqs[0].number}/actions"):
+        return True
+    was = device.allocation
+    return bool(was) and _allocation(tree, device.address, device.irqs) != was
+
+
+def _allocation(tree: Tree, address: str, irqs: Sequence[Irq]) -> int:
+    file = tree.stat(f"{PCI_FOLDER}/{address}/msi_irqs/{irqs[0].number}") if irqs else None
+    return file.st_ino if file else 0
+
+
+def _link_marks(tree: Tree, entries: list[str]) -> list[object]:
+    marks: list[object] = []
     for nic in (entry for entry in entries if entry.startswith(NET_FOLDER)):
         is_up = int(tree.get(f"{nic}/flags") or "0", 16) & 1
         marks += [is_up, len(tree.entries(f"{nic}/queues"))]
         marks += [tree.get(f"{nic}/{name}") for name in ("ifindex", "carrier_up_count", "mtu")]
-    return str(marks)
+    return marks

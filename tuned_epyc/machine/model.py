@@ -51,6 +51,7 @@ class Device(NamedTuple):
     irqs: tuple[Irq, ...] = ()
     idle_irqs: tuple[Irq, ...] = ()  # Without a handler, as while a link is down.
     epoch: str = ""  # Changes when the driver may have set its interrupts up anew.
+    allocation: int = 0  # Changes when it has allocated them anew, even with the same numbers.
 
 
 class Domain(NamedTuple):

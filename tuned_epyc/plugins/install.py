@@ -99,19 +99,24 @@ def deactivate(host: Host) -> None:
     locate.make_importable()
     from tuned.utils.commands import commands
 
-    from tuned_epyc.plugins import loader
-
-    profile = locate.saved_profile()
-    try:
-        is_ours = bool(profile and loader.plugins_used(profile))
-    except InputError:
-        is_ours = host.exists(applied.PLAN)
-    if is_ours:
+    post_loaded = locate.with_post_loaded(None)
+    if _needs_us(host, locate.saved_profile()):
         subprocess.run(["tuned-adm", "off"], capture_output=True, check=False)
         # Without a daemon to ask, tuned-adm leaves the profile to come back at the next boot.
         commands().save_active_profile(None, True)
+        if _needs_us(host, post_loaded):
+            commands().save_post_loaded_profile(None)
     if host.exists(journal.STATE_FOLDER) and (failures := tuner.restore(host)):
         raise HostError(f"{some(failures)}; run tuned-epyc restore again, or reboot")
+
+
+def _needs_us(host: Host, profile: str) -> bool:
+    from tuned_epyc.plugins import loader
+
+    try:
+        return bool(profile and loader.plugins_used(profile))
+    except InputError:
+        return host.exists(applied.PLAN)
 
 
 def _remove(host: Host, paths: Sequence[Path]) -> None:

@@ -64,5 +64,11 @@ def saved_profile() -> str:
     """The profile that TuneD has applied, and will apply when it next starts."""
     from tuned.utils.commands import commands
 
-    names = commands().get_active_profile()[0], commands().get_post_loaded_profile()
-    return " ".join(filter(None, names))
+    return with_post_loaded(commands().get_active_profile()[0])
+
+
+def with_post_loaded(profile: str | None) -> str:
+    """TuneD adds the one in /etc/tuned/post_loaded_profile to whichever is chosen."""
+    from tuned.utils.commands import commands
+
+    return " ".join(filter(None, [profile, commands().get_post_loaded_profile()]))

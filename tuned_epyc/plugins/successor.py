@@ -25,7 +25,7 @@ def plugins_to_keep(host: Host, profile: str, rollback: bool | int) -> frozenset
     if rollback != getattr(consts, "ROLLBACK_FULL", True) and systemd.is_running:
         return _EVERYTHING  # The host is shutting down.
     if switch := callers.in_any_thread(_CONTROLLER, "_switch_profile"):
-        successor = str(switch["profile_name"])
+        successor = locate.with_post_loaded(str(switch["profile_name"]))
     elif callers.in_any_thread(_CONTROLLER, "reload") or systemd.is_restarting("tuned.service"):
         successor = locate.saved_profile()
     else:

@@ -17,6 +17,8 @@ def plan(draft: Draft) -> None:
     words = []
     if pools := pack(draft.layout.pool_cpus):
         words += [f"nohz_full={pools}", f"rcu_nocbs={pools}", f"isolcpus=managed_irq,{pools}"]
+        if not draft.facts.has_nohz_full:
+            draft.note(draft.boot_section, "this kernel is built without nohz_full, so pools tick")
     for size in sorted({size for _, size in draft.boot_pages}, reverse=True):
         if amount := _pages(draft, draft.boot_section, size):
             words += [f"hugepagesz={format_size(size)}", f"hugepages={amount}"]

@@ -79,6 +79,7 @@ class Facts:
 
     has_slices: bool = True
     has_per_node_boot_pages: bool = True
+    has_nohz_full: bool = True
     available: Mapping[int, int] = field(default_factory=dict)  # Bytes, by node.
     original_pages: Mapping[tuple[int, int], int] = field(default_factory=dict)  # By node and size.
     surplus_pages: Mapping[tuple[int, int], int] = field(default_factory=dict)

@@ -7,7 +7,10 @@ from typing import Any
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.drivers.base import Driver, Finding, State
 from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.tree import CPU_FOLDER
 from tuned_epyc.policy.settings import BootArguments, CpuMask, Knob
+
+NOHZ_FULL = f"{CPU_FOLDER}/nohz_full"  # Absent from a kernel that is built without it.
 
 
 class KnobDriver(Driver[Knob]):
@@ -21,7 +24,7 @@ class KnobDriver(Driver[Knob]):
             return {"path": path, "value": value, "foreign_bits": setting.foreign_bits}
         if setting.optional:
             return None
-        raise HostError(f"this kernel has no {' or '.join(setting.paths)}")
+        raise HostError(_lacking(setting))
 
     def write(self, setting: Knob) -> None:
         if path := self._path(setting):
@@ -33,7 +36,7 @@ class KnobDriver(Driver[Knob]):
 
     def check(self, setting: Knob) -> Finding:
         if not (path := self._path(setting)):
-            return Finding.of(setting, setting.optional, "absent", "this kernel does not have it")
+            return Finding.of(setting, setting.optional, "absent", _lacking(setting))
         actual = int(self.host.read(path))
         return Finding.of(setting, actual & ~setting.foreign_bits == setting.value, actual)
 
@@ -50,6 +53,10 @@ class KnobDriver(Driver[Knob]):
         actual = int(self.host.read(path))
         if (wanted := actual & foreign_bits | value) != actual:
             self.host.write(path, wanted)
+
+
+def _lacking(knob: Knob) -> str:
+    return f"this kernel has no {' or '.join(knob.paths)}; for {knob.reason}, give no value"
 
 
 class MaskDriver(Driver[CpuMask]):
@@ -85,4 +92,11 @@ class BootDriver(Driver[BootArguments]):
         present = " ".join(word for word in setting.words if word in booted)
         if present != setting.wanted:
             return Finding(setting, State.REBOOT, present or "none", "they wait for a reboot")
+        # The kernel drops them if an earlier argument names other CPUs, and keeps CPU 0 ticking.
+        asked = dict(word.partition("=")[::2] for word in setting.words).get("nohz_full", "")
+        if self.host.exists(NOHZ_FULL):
+            tickless = self.host.get(NOHZ_FULL).replace("(null)", "")
+            if cpuset.parse(asked) - cpuset.parse(tickless) - {0}:
+                cause = "remove any other nohz_full= and isolcpus= from the boot loader"
+                return Finding.of(setting, False, f"nohz_full={tickless}", cause)
         return Finding(setting, State.OK, present)

@@ -20,8 +20,6 @@ from tuned_epyc.machine.tree import NODE_FOLDER
 from tuned_epyc.policy.partition import DEFAULT_IRQ_MASK
 from tuned_epyc.policy.settings import Route
 
-# How the kernel refuses a managed IRQ: EIO before Linux 6.12, then EPERM or a read-only file.
-_MANAGED = (errno.EIO, errno.EPERM, errno.EACCES)
 # Without interrupt remapping a move waits for an interrupt, or for a burst of them if an earlier
 # move is unfinished. Only after that does a wrong CPU prove that the kernel chose it.
 _INTERRUPTS_TO_MOVE = 64
@@ -60,7 +58,7 @@ class IrqDriver(Driver[Route]):
             elif route.pending_at >= 0:
                 return route
         except OSError as error:
-            if error.errno not in _MANAGED:
+            if not self._is_fixed(route.irq, error):
                 raise
             return replace(route, managed=True)
         return replace(route, pending_at=self._count(route.irq) if self._strays(route) else -1)
@@ -72,7 +70,7 @@ class IrqDriver(Driver[Route]):
         return {key: original for key, original in stale.items() if key not in idle}
 
     def restore(self, key: str, original: str) -> None:
-        if not (irq := self._irqs.get(key)):
+        if not (irq := self._irqs.get(key)) or irq.managed:
             return
         cpus = cpuset.parse(original)
         cpus = cpus if cpus & self.context.online else self.context.online
@@ -83,7 +81,7 @@ class IrqDriver(Driver[Route]):
             if not irq.name and self._requested(irq.number) != cpus:
                 raise HostError("its link is down; bring it up, and run tuned-epyc restore")
         except OSError as error:
-            if error.errno not in (*_MANAGED, errno.ENOENT):
+            if error.errno != errno.ENOENT and not self._is_fixed(irq.number, error):
                 raise
 
     def check(self, setting: Route) -> Finding:
@@ -115,6 +113,15 @@ class IrqDriver(Driver[Route]):
             self._overflow[cpu] += 1
             cpus = frozenset([cpu])
 
+    def _is_fixed(self, irq: int, refusal: OSError) -> bool:
+        """The kernel lets the file be opened, and refuses the write. A security policy does not.
+
+        It says EIO before Linux 6.12, then EPERM. The chip of Intel's VMD says EINVAL.
+        """
+        if refusal.errno == errno.EINVAL:
+            return "VMD" in self.host.get(f"/sys/kernel/irq/{irq}/chip_name")
+        return refusal.errno in (errno.EIO, errno.EPERM) and refusal.filename is None
+
     def _set(self, irq: int, cpus: CpuSet) -> None:
         self.host.write(f"/proc/irq/{irq}/smp_affinity_list", pack(cpus))
 
@@ -125,9 +132,9 @@ class IrqDriver(Driver[Route]):
         return self.host.cpus(f"/proc/irq/{route.irq}/effective_affinity_list") - route.cpus
 
     def _count(self, irq: int) -> int:
-        return sum(
-            map(int, (self.host.get(f"/sys/kernel/irq/{irq}/per_cpu_count") or "0").split(","))
-        )
+        """On a very large machine the file is cut off at one page."""
+        counts = self.host.get(f"/sys/kernel/irq/{irq}/per_cpu_count")
+        return sum(map(int, counts.replace(",", " ").split()))
 
     @cached_property
     def _default(self) -> CpuSet:

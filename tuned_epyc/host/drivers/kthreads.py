@@ -21,13 +21,19 @@ class KernelThreadDriver(Driver[KernelThreads]):
 
     def apply(self, settings: Sequence[KernelThreads]) -> list[KernelThreads]:
         for setting in settings:
-            self.move(setting, tasks.kernel_thread_ids(self.host))
+            # One reading can skip a thread while others end.
+            ids = tasks.kernel_thread_ids(self.host) | tasks.kernel_thread_ids(self.host)
+            self.move(setting, ids)
         return []
 
     def move(self, setting: KernelThreads, ids: Iterable[int]) -> None:
         threads = dict(self._threads(ids))
         living = {key: cpus for key, cpus in self.originals.items() if tasks.find(self.host, key)}
-        found = {task.key: pack(cpus) for task, cpus in threads.items()}
+        found = {
+            task.key: tasks.requested_cpus(self.host, task.id) or pack(cpus)
+            for task, cpus in threads.items()
+            if task.key not in living
+        }
         self.journal.replace(self.name, {**found, **living})
         for task, actual in threads.items():
             # What belongs to one node, such as kswapd, stays on that node where it can.

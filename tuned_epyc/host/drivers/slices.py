@@ -7,21 +7,20 @@ A cpuset partition, where the kernel's is safe, also holds new slices and the ro
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tuned_epyc.errors import some
-from tuned_epyc.host import cgroups, pins, tenants
+from tuned_epyc.host import cgroups, partition, pins, tenants
 from tuned_epyc.host.cgroups import POOLS, folder_of
 from tuned_epyc.host.drivers.base import Driver, Finding
+from tuned_epyc.host.drivers.slice_checks import check_confinement, check_slice
 from tuned_epyc.host.systemd import kind_of
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
 from tuned_epyc.machine.tree import CPU_FOLDER, NODE_FOLDER
 from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, CpuSetting, Slice
 
-_PARTITION = f"{POOLS}/cpuset.cpus.partition"
 # These get their limit even before they exist.
 _USUAL_UNITS = ("init.scope", "system.slice", "user.slice", "machine.slice")
 
@@ -74,27 +73,26 @@ class SliceDriver(Driver[CpuSetting]):
         with pins.kept(self.host, self.journal):
             if holds:
                 return
-            for unit, limit in limits.items():
-                systemd.set_drop_in(unit, limit.drop_in(unit))
-            parent = limits[POOLS_SLICE]
-            if parent.nodes:
-                self._set_cpuset(POOLS_SLICE, mems=pack(parent.nodes))
-            self._start(pools)
-            # Older kernels keep a parent as wide as its children, so the children go first.
-            for unit in set(self._child_slices()) - set(pools):
-                self._set_cpuset(unit, cpus=pack(parent.cpus))
-            for unit in sorted(limits, key=folder_of, reverse=True):
-                with self.attempt(settings[0].section, f"limit {unit}"):
-                    self._set_cpuset(
-                        unit, cpus=pack(limits[unit].cpus), mems=pack(limits[unit].nodes)
-                    )
-            is_partition = self.host.get(_PARTITION) == "root"
-            if confinement and cgroups.has_safe_partitions(self.host) and not is_partition:
-                self._dissolve_partition()  # An invalid one does not heal.
-                self.host.write(_PARTITION, "root")
+            self._set_limits(settings[0].section, limits, pools)
+            if confinement and partition.is_missing(self.host):
+                partition.make(self.host)
         for finding in map(self.check, settings):
             if not finding.passes:
                 self.note(finding.setting.section, f"{finding.setting.label}: {finding.cause}")
+
+    def _set_limits(self, section: str, limits: Mapping[str, _Limit], pools: list[str]) -> None:
+        for unit, limit in limits.items():
+            self.context.systemd.set_drop_in(unit, limit.drop_in(unit))
+        parent = limits[POOLS_SLICE]
+        if parent.nodes:
+            self._set_cpuset(POOLS_SLICE, mems=pack(parent.nodes))
+        self._start(pools)
+        # Older kernels keep a parent as wide as its children, so the children go first.
+        for unit in set(cgroups.slices(self.host, POOLS)) - set(pools):
+            self._set_cpuset(unit, cpus=pack(parent.cpus))
+        for unit in sorted(limits, key=folder_of, reverse=True):
+            with self.attempt(section, f"limit {unit}"):
+                self._set_cpuset(unit, cpus=pack(limits[unit].cpus), mems=pack(limits[unit].nodes))
 
     def _start(self, pools: list[str]) -> None:
         """A slice that is new to systemd reads its drop-in as it starts, with no reload.
@@ -110,7 +108,7 @@ class SliceDriver(Driver[CpuSetting]):
         confinement = _confinement(kept)
         stale = [unit for unit in self.stale(kept) if _is_ours(unit) or not confinement]
         pool_cpus = next((s.cpus for s in kept if s.name == POOLS_SLICE), None)
-        must_dissolve = self.host.get(_PARTITION) not in ("", "member") and (
+        must_dissolve = partition.exists(self.host) and (
             not confinement or self.host.cpus(f"{POOLS}/cpuset.cpus") != pool_cpus
         )
         if not self.originals or not (stale or must_dissolve):
@@ -118,88 +116,36 @@ class SliceDriver(Driver[CpuSetting]):
         with self.attempt("rollback", "undo the slices"):
             with pins.kept(self.host, self.journal):
                 if must_dissolve:
-                    self._dissolve_partition()
-                systemd = self.context.systemd
-                for unit in stale:
-                    systemd.remove_drop_in(unit)
-                systemd.reload_if_needed()
-                units = {*stale, *(self._child_slices() if POOLS_SLICE in stale else ())}
-                limited = [
-                    u
-                    for u in sorted(units, key=folder_of)
-                    if self.host.get(f"{folder_of(u)}/cpuset.cpus")
-                ]
-                for unit in limited:
-                    own = systemd.allowed(unit)
-                    if _is_ours(unit) and POOLS_SLICE not in stale:  # No wider than its parent.
-                        own["cpus"] = self.host.get(f"{POOLS}/cpuset.cpus")
-                    self._set_cpuset(unit, **own)
+                    partition.dissolve(self.host)
+                self._lift_limits(stale)
                 self._retire([unit for unit in stale if _is_ours(unit)])
             if not kept:
                 self.journal.forget(pins.JOURNAL_PART, self.journal.of(pins.JOURNAL_PART))
             self.journal.forget(self.name, stale)
 
+    def _lift_limits(self, units: list[str]) -> None:
+        systemd, pools_stay = self.context.systemd, POOLS_SLICE not in units
+        for unit in units:
+            systemd.remove_drop_in(unit)
+        systemd.reload_if_needed()
+        strays = [] if pools_stay else cgroups.slices(self.host, POOLS)
+        for unit in sorted({*units, *strays}, key=folder_of):
+            if self.host.get(f"{folder_of(unit)}/cpuset.cpus"):
+                own = systemd.allowed(unit)
+                if _is_ours(unit) and pools_stay:  # No wider than its parent.
+                    own["cpus"] = self.host.get(f"{POOLS}/cpuset.cpus")
+                self._set_cpuset(unit, **own)
+
     def check(self, setting: CpuSetting) -> Finding:
         if isinstance(setting, Slice):
-            return self._check_slice(setting)
-        causes = [*self._partition_faults(), *self._limit_faults(setting), *self._stray_slices()]
-        if intruders := list(islice(tenants.outsiders(self.host, setting.cpus), 1000)):
-            causes.append(f"on pool CPUs: {some(intruders, 4)}")
-        actual = "not confined" if causes else pack(setting.cpus)
-        return Finding.of(setting, not causes, actual, "; ".join(causes))
-
-    def _check_slice(self, setting: Slice) -> Finding:
-        folder = folder_of(setting.name)
-        if not self.host.exists(f"{folder}/cpuset.cpus"):
-            return Finding.of(setting, False, "absent", "it is not running, or has no cpuset")
-        asked, cpus, nodes = (
-            self.host.cpus(f"{folder}/cpuset.{name}")
-            for name in ("cpus", "cpus.effective", "mems.effective")
-        )
-        if asked != setting.cpus:
-            return Finding.of(setting, False, pack(asked) or "all", "its AllowedCPUs= was changed")
-        if cpus != setting.cpus & self.context.online:
-            return Finding.of(setting, False, pack(cpus), "the kernel gives it other CPUs")
-        if setting.nodes and nodes != setting.nodes:
-            return Finding.of(setting, False, f"memory of nodes {pack(nodes)}", "it is not bound")
-        return Finding.of(setting, True, setting.wanted)
-
-    def _partition_faults(self) -> Iterator[str]:
-        state = self.host.get(_PARTITION)
-        if cgroups.has_safe_partitions(self.host) and state != "root":
-            pool_cpus = self.host.cpus(f"{POOLS}/cpuset.cpus")
-            names = (
-                name for name in cgroups.children(self.host, cgroups.ROOT) if name != POOLS_SLICE
-            )
-            rivals = [
-                n for n in names if self.host.cpus(f"{cgroups.ROOT}/{n}/cpuset.cpus") & pool_cpus
-            ]
-            overlap = f", and pool CPUs are in the cpuset of {some(rivals)}" if rivals else ""
-            yield f"the cpuset partition is {state or 'absent'}{overlap}"
-
-    def _limit_faults(self, confinement: CpuSetting) -> Iterator[str]:
-        for unit in self.originals:
-            if not _is_ours(unit) and self.host.exists(folder_of(unit)):
-                actual = self.host.cpus(f"{folder_of(unit)}/cpuset.cpus")
-                wanted = self._outside_limit(unit, confinement).cpus
-                if actual != wanted:
-                    yield f"{unit} has CPUs {pack(actual) or 'all'}, not {pack(wanted)}"
-
-    def _stray_slices(self) -> Iterator[str]:
-        """A misspelt Slice=, or a pool that was removed, has the CPUs of every pool."""
-        for name in self._child_slices():
-            if name not in self.originals and cgroups.is_populated(self.host, folder_of(name)):
-                yield f"{name} is no pool, but runs on the pools' CPUs: mend its services' Slice="
-
-    def _child_slices(self) -> list[str]:
-        return [name for name in cgroups.children(self.host, POOLS) if name.endswith(".slice")]
+            return check_slice(self.context, setting)
+        others = (unit for unit in self.originals if not _is_ours(unit))
+        limits = {unit: self._outside_limit(unit, setting).cpus for unit in others}
+        return check_confinement(self.host, setting, limits, pools=self.originals)
 
     def _other_units(self) -> list[str]:
-        running = (
-            name for name in cgroups.children(self.host, cgroups.ROOT) if name.endswith(".slice")
-        )
         # systemd puts "_" before a few names. The partition holds those.
-        units = {*_USUAL_UNITS, *running, *self.originals}
+        units = {*_USUAL_UNITS, *cgroups.slices(self.host, cgroups.ROOT), *self.originals}
         return sorted(unit for unit in units if not _is_ours(unit) and not unit.startswith("_"))
 
     def _outside_limit(self, unit: str, confinement: CpuSetting) -> _Limit:
@@ -215,10 +161,6 @@ class SliceDriver(Driver[CpuSetting]):
             )
         if pinned := list(tenants.outsiders(self.host, confinement.cpus, pinned=True)):
             self.note(confinement.section, f"{where}, though pinned to pool CPUs: {some(pinned)}")
-
-    def _dissolve_partition(self) -> None:
-        if self.host.get(_PARTITION) != "member":
-            self.host.write(_PARTITION, "member")
 
     def _set_cpuset(self, unit: str, **values: str) -> None:
         """Writes what systemd's configuration now says.
