@@ -7,7 +7,7 @@ BIN := build/venv/bin
 JOBS ?= 2
 EMULATOR := qemu-system-x86 qemu-utils mmdebstrap e2fsprogs debian-archive-keyring
 
-# Where rpm lacks Fedora's Python macros, the package is built for EL9 unless these say otherwise.
+# Away from Fedora and EL, the package is built for EL9 unless these say otherwise.
 RPM_DIST ?= .el9
 RPM_SITELIB ?= /usr/lib/python3.9/site-packages
 RPM_PROFILES ?= /usr/lib/tuned
@@ -48,7 +48,7 @@ rpm: source
 	rpmbuild --quiet -ba -D '_topdir $(abspath $(BUILD))/rpm' -D '_sourcedir $(abspath $(BUILD))' \
 		-D '_rpmdir $(abspath $(DIST))' -D '_srcrpmdir $(abspath $(DIST))' \
 		-D '_rpmfilename %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm' \
-		$(if $(shell rpm -E '%{?pyproject_files}' 2>/dev/null),,$(FOREIGN)) packaging/rpm/tuned-epyc.spec
+		$(if $(shell rpm -E '%{?fedora}%{?rhel}' 2>/dev/null),,$(FOREIGN)) packaging/rpm/tuned-epyc.spec
 
 deb: source
 	@.ci/need debhelper dh-python python3
