@@ -197,6 +197,9 @@ def test_it_holds_through_a_reload_and_cpu_hotplug(server):
 
 def test_a_cpu_that_was_offline_at_apply_joins_its_core(trixie):
     before = trixie.state("kernel_threads")
+    # RCU moves its own threads as CPUs come and go.
+    threads = before["kernel_threads"].items()
+    before["kernel_threads"] = {name: cpus for name, cpus in threads if "rcu" not in name}
     trixie.run("echo 0 >/sys/devices/system/cpu/cpu5/online")
     confine(trixie)
     assert trixie.get("slices")["epyc-db.slice"] == [4]

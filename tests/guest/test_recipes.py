@@ -25,6 +25,10 @@ def test_a_kvm_host(trixie):
     assert "N0=1 kernelpagesize_kB=1048576" in trixie.run(
         "cat /proc/$(cat /run/libvirt/qemu/db.pid)/numa_maps"
     )
+    trixie.run("virsh autostart db; systemctl enable libvirtd")
+    assert "libvirt-order" not in trixie.attempt("tuned-epyc doctor").output
+    trixie.run("rm -r /etc/systemd/system/libvirtd.service.d; systemctl daemon-reload")
+    assert "libvirt-order: at a boot, db may start" in trixie.attempt("tuned-epyc doctor").output
 
 
 def test_a_service_beside_its_nic(trixie):

@@ -34,6 +34,7 @@ def examine(daemon, capsys, monkeypatch):
     [
         ({}, []),
         ({"/proc/77/comm": "numad"}, ["numad"]),
+        ({"/proc/77/comm": "tuned-ppd"}, ["tuned-ppd"]),
         ({"/etc/sysctl.d/a.conf": " kernel/numa_balancing = 0"}, ["sysctl"]),
         ({"/etc/sysctl.d/a.conf": "kernel.numa_balancing=3\n#vm.zone_reclaim_mode=1"}, []),
         ({"/usr/lib/sysctl.d/a.conf": "vm.zone_reclaim_mode=1", "/etc/sysctl.d/a.conf": ""}, []),

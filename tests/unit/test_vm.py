@@ -9,6 +9,7 @@ import pytest
 from tests.support import machines
 from tests.support.machines import G, M, write_tree
 from tuned_epyc.errors import FitError
+from tuned_epyc.host import libvirt
 from tuned_epyc.policy import guests, planner
 
 EXISTING = """<domain type="kvm" xmlns:qemu="http://libvirt.org/schemas/domain/qemu/1.0">
@@ -139,6 +140,40 @@ def test_into_keeps_all_else(place, command, host, tmp_path):
         assert kept in text
     (tmp_path / "db.xml").write_text(text)
     assert command("vm", "--into", tmp_path / "db.xml") == text
+
+
+def test_into_drops_what_the_new_placement_contradicts(make_host, place, command, tmp_path):
+    host = make_host(machines.with_nodes(machines.epyc(), {0: {"hugepages": {G: 6}}}))
+    tuning = "<iothreadpin iothread='1' cpuset='7'/><vcpusched vcpus='3' scheduler='batch'/>"
+    tuning += "<vcpusched vcpus='1-2' scheduler='idle'/>"
+    backing = "<source type='anonymous'/><allocation mode='ondemand'/>"
+    text = EXISTING.replace("<cputune>", f"<iothreads>1</iothreads><cputune>{tuning}")
+    (tmp_path / "db.xml").write_text(text.replace("<locked/>", backing))
+    [vm] = place("--into", tmp_path / "db.xml", "--vcpus", 2)
+    assert [child.tag for child in vm.find("memoryBacking")] == ["hugepages"]
+    assert vm.find("cputune/iothreadpin").get("cpuset") == "0,8"
+    assert [sched.get("vcpus") for sched in vm.iter("vcpusched")] == ["1"]
+    host.put({"/etc/libvirt/qemu/db.xml": ElementTree.tostring(vm, "unicode")})
+    assert [claim.cpus for claim in libvirt.claims(host)] == [set(pins(vm))]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("<os>", "<devices><memory model='dimm'/></devices><os>", "has <memory> devices"),
+        ("q35", "pc", "need a q35 machine"),
+    ],
+)
+def test_into_refuses_what_would_go_wrong(command, milan, tmp_path, old, new, message):
+    (tmp_path / "db.xml").write_text(EXISTING.replace(old, new))
+    words = "--machine", milan, "--into", tmp_path / "db.xml", "--vcpus", 256, "--cpus", "all"
+    assert message in command("vm", *words, status=2)
+
+
+def test_pages_without_a_size_have_the_hosts_default(host):
+    domain = EXISTING.replace("<locked/>", "<hugepages/>")
+    host.put({"/etc/libvirt/qemu/db.xml": domain, "/proc/meminfo": "Hugepagesize:  1048576 kB"})
+    assert [claim.memory for claim in libvirt.claims(host)] == [{(0, G): 4 * G}]
 
 
 def test_other_domains_keep_their_cpus_and_pages(make_host, place, command):

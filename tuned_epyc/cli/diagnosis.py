@@ -7,7 +7,7 @@ from functools import partial
 
 from tuned_epyc.cli import output, subject
 from tuned_epyc.cli.output import BOLD, RED, YELLOW, paint, wrap
-from tuned_epyc.errors import EpycError, InputError, some
+from tuned_epyc.errors import EpycError, some
 from tuned_epyc.host.doctor import competitors, platform, workload
 from tuned_epyc.host.doctor.exam import Advice, Exam
 from tuned_epyc.host.system import Host
@@ -45,7 +45,7 @@ def examine(exam: Exam) -> list[Advice]:
     for check in (*competitors.CHECKS, *platform.CHECKS, *workload.CHECKS):
         try:
             findings += check(exam)
-        except (OSError, InputError) as error:
+        except (OSError, EpycError) as error:
             exam.unread.append(getattr(error, "filename", None) or str(error))
     return findings
 

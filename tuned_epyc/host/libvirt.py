@@ -6,11 +6,12 @@ import os
 from xml.etree.ElementTree import Element
 
 from tuned_epyc.errors import InputError, quote
-from tuned_epyc.machine import xmlfile
+from tuned_epyc.machine import memory, xmlfile
 from tuned_epyc.machine.tree import Tree
 from tuned_epyc.policy import domainxml
 from tuned_epyc.policy.guests import Claim
 
+DAEMONS = ("libvirtd.service", "virtqemud.service")
 _DEFINED, _RUNNING = "/etc/libvirt/qemu", "/run/libvirt/qemu"
 
 
@@ -28,10 +29,16 @@ def read_domain(path: str) -> Element:
 
 def claims(tree: Tree) -> list[Claim]:
     """Raises PermissionError for an ordinary user, where libvirt has domains."""
-    found = {}
+    found, default_page = {}, memory.default_page_size(tree)
     for folder in (_DEFINED, _RUNNING):
         for name in sorted(os.listdir(tree.path(folder))) if tree.exists(folder) else ():
             if name.endswith(".xml"):
                 domain = read_domain(tree.path(f"{folder}/{name}"))
-                found[name] = domainxml.claim_of(domain, is_running=folder == _RUNNING)
+                found[name] = domainxml.claim_of(
+                    domain, default_page, is_running=folder == _RUNNING
+                )
     return list(found.values())
+
+
+def autostarted(tree: Tree) -> list[str]:
+    return [name.removesuffix(".xml") for name in tree.entries(f"{_DEFINED}/autostart")]

@@ -10,7 +10,15 @@ from tuned_epyc.machine.tree import NODE_FOLDER, Tree
 def meminfo(tree: Tree, node: int) -> dict[str, int]:
     """Sizes in bytes. A kernel without NUMA has only the global file."""
     path = f"{NODE_FOLDER}/node{node}/meminfo" if tree.exists(NODE_FOLDER) else "/proc/meminfo"
-    return {name: int(kib) << 10 for name, kib in re.findall(r"(\S+): +(\d+) kB", tree.get(path))}
+    return _sizes(tree.get(path))
+
+
+def default_page_size(tree: Tree) -> int:
+    return _sizes(tree.get("/proc/meminfo")).get("Hugepagesize", 0)
+
+
+def _sizes(text: str) -> dict[str, int]:
+    return {name: int(kib) << 10 for name, kib in re.findall(r"(\S+): +(\d+) kB", text)}
 
 
 def pool_folder(node: int, size: int) -> str:

@@ -45,12 +45,16 @@ def _numbers(element: Element | None, attribute: str) -> CpuSet:
     return wanted - cpuset.parse(",".join(part[1:] for part in parts if part.startswith("^")))
 
 
-def claim_of(domain: Element, *, is_running: bool = False) -> Claim:
-    pins = [*domain.findall("cputune/vcpupin"), *domain.findall("cputune/iothreadpin")]
-    cpus = union(_numbers(pin, "cpuset") for pin in pins) or _numbers(domain.find("vcpu"), "cpuset")
+def claim_of(domain: Element, default_page: int = 0, *, is_running: bool = False) -> Claim:
+    """default_page is the host's default hugepage size, where it is known."""
+    vcpus, io, emulator = (
+        union(_numbers(pin, "cpuset") for pin in domain.findall(f"cputune/{tag}"))
+        for tag in ("vcpupin", "iothreadpin", "emulatorpin")
+    )
+    cpus = (vcpus or _numbers(domain.find("vcpu"), "cpuset")) | (io - emulator)
     page_size = ORDINARY
     if (pages := domain.find("memoryBacking/hugepages")) is not None:
-        page_size = size_of(pages.find("page"), "size") or 2 << 20
+        page_size = size_of(pages.find("page"), "size") or default_page or 2 << 20
     cells = {
         cell.get("id", str(index)): size_of(cell, "memory")
         for index, cell in enumerate(domain.findall("cpu/numa/cell"))
@@ -65,6 +69,7 @@ def claim_of(domain: Element, *, is_running: bool = False) -> Claim:
 
 def merge(domain: Element, placement: Placement, machine: Machine) -> None:
     """Replaces the placement that the domain has, and keeps all else."""
+    _check_placeable(domain, placement)
     for tag in ("memory", "currentMemory"):
         element = _child(domain, tag)
         element.text = str(placement.memory >> 10)
@@ -78,6 +83,18 @@ def merge(domain: Element, placement: Placement, machine: Machine) -> None:
         _child(_child(domain, "features"), "ioapic").set("driver", "qemu")
         iommu = _child(_child(domain, "devices"), "iommu", model="intel")
         _child(iommu, "driver").attrib.update(intremap="on", eim="on")
+
+
+def _check_placeable(domain: Element, placement: Placement) -> None:
+    # libvirt would add them to the cells, which already have all of <memory>.
+    if domain.find("devices/memory") is not None:
+        raise InputError("the domain has <memory> devices; remove them, and give it --memory")
+    is_q35 = any("q35" in kind.get("machine", "") for kind in domain.findall("os/type"))
+    if len(placement.cpus) > _MAX_PLAIN_VCPUS and not is_q35:
+        raise InputError(
+            f"more than {_MAX_PLAIN_VCPUS} vCPUs need a q35 machine; change the domain's <type>, "
+            "or give it fewer --vcpus"
+        )
 
 
 def _child(parent: Element, tag: str, **defaults: str) -> Element:
@@ -98,6 +115,8 @@ def _back_with_pages(domain: Element, size: int) -> None:
     backing = _child(domain, "memoryBacking")
     _drop(backing, "hugepages")
     if size:
+        for clash in ("allocation[@mode='ondemand']", "source[@type='anonymous']"):
+            backing[:] = [child for child in backing if child not in backing.findall(clash)]
         SubElement(SubElement(backing, "hugepages"), "page", size=str(size >> 10), unit="KiB")
     _drop_if_empty(domain, "memoryBacking")
 
@@ -112,9 +131,23 @@ def _pin(domain: Element, placement: Placement) -> None:
     vcpu.text = count
     tune = _child(domain, "cputune")
     _drop(tune, "vcpupin", "emulatorpin")
+    _forget_vcpus_from(tune, len(placement.cpus))
     for index, cpu in enumerate(placement.cpus):
         SubElement(tune, "vcpupin", vcpu=str(index), cpuset=str(cpu))
     SubElement(tune, "emulatorpin", cpuset=pack(placement.emulator))
+    for pin in tune.findall("iothreadpin"):
+        pin.set("cpuset", pack(placement.emulator))
+
+
+def _forget_vcpus_from(parent: Element, count: int) -> None:
+    """libvirt refuses a scheduler or a cache share for a vCPU that is gone."""
+    for child in parent.findall("*[@vcpus]"):
+        named = _numbers(child, "vcpus")
+        if not (left := frozenset(vcpu for vcpu in named if vcpu < count)):
+            parent.remove(child)
+        elif left != named:
+            child.set("vcpus", pack(left))
+            _forget_vcpus_from(child, count)
 
 
 def _bind_memory(domain: Element, placement: Placement) -> None:

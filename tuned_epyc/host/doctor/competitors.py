@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from tuned_epyc.errors import some
 from tuned_epyc.host import libvirt, tasks
 from tuned_epyc.host.doctor.exam import Advice, Exam
+from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.machine.tree import CPU_FOLDER
-from tuned_epyc.policy.settings import Hugepages, Knob, Route
+from tuned_epyc.policy.settings import Confinement, Hugepages, Knob, Route
 
 _KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
 
@@ -23,6 +24,16 @@ def numad(exam: Exam) -> Iterator[Advice]:
             "numad moves processes and their memory, whatever the layout says",
             f"it runs as process {some(pids)}",
             "systemctl disable --now numad",
+        )
+
+
+def power_profiles(exam: Exam) -> Iterator[Advice]:
+    if pids := tasks.processes_named(exam.host, "tuned-ppd"):
+        yield Advice(
+            "tuned-ppd",
+            "tuned-ppd chooses a profile of its own at each boot, and at each restart of TuneD",
+            f"it runs as process {some(pids)}",
+            "systemctl mask --now tuned-ppd",
         )
 
 
@@ -82,6 +93,21 @@ def libvirt_pins(exam: Exam) -> Iterator[Advice]:
             )
 
 
+def libvirt_order(exam: Exam) -> Iterator[Advice]:
+    is_needed = exam.plan and (exam.plan.of(Hugepages) or exam.plan.of(Confinement))
+    systemd = Systemd(exam.host)
+    if not is_needed or not systemd.is_running or not (names := libvirt.autostarted(exam.host)):
+        return
+    daemons = (unit for unit in libvirt.DAEMONS if systemd.get(unit, "UnitFileState") == "enabled")
+    if early := [unit for unit in daemons if "tuned.service" not in systemd.get(unit, "After")]:
+        yield Advice(
+            "libvirt-order",
+            f"at a boot, {some(names)} may start before TuneD has set up pages and pools",
+            f"{some(early)} does not wait for tuned.service",
+            f"add After=tuned.service under [Unit], with systemctl edit {early[0]}",
+        )
+
+
 def kubelet_cpus(exam: Exam) -> Iterator[Advice]:
     if not (layout := exam.isolating_layout):
         return
@@ -97,4 +123,13 @@ def kubelet_cpus(exam: Exam) -> Iterator[Advice]:
         )
 
 
-CHECKS = (numad, sysctl_files, link_files, isolcpus, libvirt_pins, kubelet_cpus)
+CHECKS = (
+    numad,
+    power_profiles,
+    sysctl_files,
+    link_files,
+    isolcpus,
+    libvirt_pins,
+    libvirt_order,
+    kubelet_cpus,
+)
