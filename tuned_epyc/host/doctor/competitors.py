@@ -94,7 +94,8 @@ def libvirt_pins(exam: Exam) -> Iterator[Advice]:
 
 
 def libvirt_order(exam: Exam) -> Iterator[Advice]:
-    is_needed = exam.plan and (exam.plan.of(Hugepages) or exam.plan.of(Confinement))
+    settings = exam.plan.settings if exam.plan else ()
+    is_needed = any(isinstance(setting, (Hugepages, Confinement)) for setting in settings)
     systemd = Systemd(exam.host)
     if not is_needed or not systemd.is_running or not (names := libvirt.autostarted(exam.host)):
         return
