@@ -40,12 +40,24 @@ class Shape:
         return words
 
 
+class Remapped(Shape):
+    """As on real servers, an IRQ moves at once or is refused. One device has 257 of them."""
+
+    def qemu_arguments(self):
+        iommu = "intel-iommu,intremap=on"  # QEMU cannot save the state of AMD's.
+        ports = "virtio-serial-pci,bus=spare0,max_ports=127,vectors=257"
+        return ["-device", iommu, *super().qemu_arguments(), "-device", ports]
+
+
 # L3s 0-3, 4-7, 8-11 and 12-15, siblings adjacent. Large enough for two 1G pages a node.
 TWO_SOCKETS = Shape("two-sockets", nodes=(("0-7", 6144), ("8-15", 6144)))
 # Node 1, which holds the e1000e, has no memory. Node 4 has no CPUs.
 ODD_NODES = Shape(
     "odd-nodes",
     nodes=(("0-3", 1024), ("4-7", 0), ("8-11", 1024), ("12-15", 1024), ("", 1024)),
+)
+REMAPPED = Remapped(
+    "remapped", "4,sockets=2,dies=1,cores=2,threads=1", (("0-1", 1024), ("2-3", 1024))
 )
 ONE_CORE = Shape("one-core", "2,sockets=1,dies=1,cores=1,threads=2", (("0-1", 2048),), (0, 0))
 ONE_L3_CGROUP_V1 = Shape(

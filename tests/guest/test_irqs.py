@@ -2,7 +2,14 @@
 
 import pytest
 
-from tests.emulator.shapes import E1000E_NIC, E1000E_PCI, ODD_NODES, VIRTIO_NIC, VIRTIO_PCI
+from tests.emulator.shapes import (
+    E1000E_NIC,
+    E1000E_PCI,
+    ODD_NODES,
+    REMAPPED,
+    VIRTIO_NIC,
+    VIRTIO_PCI,
+)
 
 from .expect import NODE0, NODE1, e1000e_queues, is_spread, virtio_queues
 
@@ -196,3 +203,28 @@ def test_nodes_without_memory_or_cpus(boot, release):
     assert [finding["id"] for finding in server.json("doctor")["findings"]] == ["memoryless-node"]
     server.off()
     assert server.get("pages")["2M"] == {}
+
+
+def test_more_irqs_than_a_cpu_has_vectors(boot):
+    server = boot("trixie", REMAPPED)
+    server.run("systemctl stop irqbalance")
+    requested = "cat /proc/irq/*/smp_affinity_list"
+    before = server.run(requested)
+
+    def delivered_to():
+        irqs = "$(ls /sys/bus/pci/devices/0000:82:00.0/msi_irqs)"
+        return server.run(
+            f"for n in {irqs}; do cat /proc/irq/$n/effective_affinity_list; done"
+        ).split()
+
+    # Each node has one CPU for housekeeping.
+    assert "IRQs of 0000:82:00.0 go to other nodes" in server.profile("epyc-latency")
+    server.verify()
+    cpus = delivered_to()
+    assert set(cpus) == {"0", "2"} and cpus.count("0") > len(cpus) / 2 == 128
+    server.variables("epyc-latency", irq_cpus=0)
+    said = server.profile("epyc-latency")
+    assert "did not fit on CPUs 0" in said and "CPUs 0 have no free vector" in said
+    assert "did not fit on CPUs 0" in server.verify_errors()
+    server.off()
+    assert server.run(requested) == before
