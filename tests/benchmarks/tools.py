@@ -87,7 +87,7 @@ def actions_on(folder, scale):
         def action():
             with contextlib.ExitStack() as stack:
                 stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-                for name in ("cli.settings", "cli.planning", "cli.placement", "host.system"):
+                for name in ("cli.comparison", "cli.planning", "cli.placement", "host.system"):
                     stack.enter_context(patch(f"tuned_epyc.{name}.Host", lambda: host))
                 stack.enter_context(patch("tuned_epyc.machine.source.Tree", lambda _: host))
                 assert main(line.split()) == 0

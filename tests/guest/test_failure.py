@@ -106,6 +106,20 @@ def test_a_damaged_journal_or_a_full_run_changes_nothing(quiet_server):
     assert server.state(*before) == before
 
 
+@pytest.mark.sampled("bookworm")
+def test_a_rollback_frees_the_cpus_when_systemd_will_not_reload(server):
+    before = server.state("slices", "system_cpus", "files", "irqbalance")
+    server.variables("epyc-hpc", isolation="confine")
+    server.activate("epyc-hpc")
+    server.run("cat /dev/zero >/run/filler || true")
+    with server.log() as log:
+        server.off()
+    assert "systemd failed at Reload" in log.errors
+    assert server.cpus_of(1) == server.get("system_cpus") == before["system_cpus"]
+    server.run("rm /run/filler; tuned-epyc restore")
+    server.assert_restored(before)
+
+
 @pytest.mark.sampled("bullseye")
 def test_a_wrong_variable_refuses_the_profile_and_leaks_nowhere(server):
     server.variables("epyc-throughput", hugepages_per_node=8)

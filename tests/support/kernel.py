@@ -165,7 +165,7 @@ class FakeHost(Host):
     def call_systemd(self, path, interface, method, *texts):
         self._change("systemd", method, *texts)
         if method == "Reload":
-            if self.refuses_reload:
+            if self.refuses_reload or self.is_full:
                 raise HostError("systemd failed at Reload")
             is_masked = os.path.islink(self.path(f"{UNITS}/irqbalance.service"))
             self.irqbalance["LoadState"] = "masked" if is_masked else "loaded"
@@ -179,6 +179,8 @@ class FakeHost(Host):
             else:
                 shutil.rmtree(folder, ignore_errors=True)
         for folder in self._cgroups()[1:]:
+            if method != "Reload" and os.path.basename(folder) not in texts:
+                continue
             text = self.get(f"{UNITS}/{os.path.basename(folder)}.d/zz-tuned-epyc.conf")
             # As in the kernel, a cpuset that is in use is not emptied.
             if cpus := re.findall(r"AllowedCPUs=(.+)", text):
@@ -208,6 +210,11 @@ class FakeHost(Host):
                 for thread in self.threads.values():
                     if before and CGROUPS + thread[0] == folder:
                         thread[1] = cpus
+
+    def set_online(self, cpus):
+        self.put({"/sys/devices/system/cpu/online": cpus})
+        self.cpus_online = parse(cpus)
+        self._settle_cgroups()
 
     def irq_load(self):
         irqs = self.numbered("/proc/irq")

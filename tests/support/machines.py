@@ -114,11 +114,8 @@ def write_tree(machine, root):
     """With all that hwloc reads too, so that it can be the oracle and the peer."""
     cpus, system = pack(machine.cpus), "sys/devices/system"
     files = {f"{system}/cpu/{name}": cpus for name in ("online", "possible", "present")}
-    about = machine.processor
     files["proc/cpuinfo"] = "".join(
-        f"processor\t: {cpu}\nvendor_id\t: {about.vendor}\ncpu family\t: {about.family}\n"
-        f"model\t\t: {about.model}\nmodel name\t: {about.name}\n\n"
-        for cpu in sorted(machine.cpus)
+        f"processor\t: {cpu}\n{machine.processor.cpuinfo}\n" for cpu in sorted(machine.cpus)
     )
 
     def share(sets, stem, details):

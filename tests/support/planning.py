@@ -1,8 +1,9 @@
-"""Plans from a few lines of profile text."""
+"""Plans, and applies on a fake kernel, from a few lines of profile text."""
 
 import configparser
 import textwrap
 
+from tuned_epyc.host.keeper import Keeper
 from tuned_epyc.policy.plan import Facts, Section
 from tuned_epyc.policy.planner import make_plan
 
@@ -21,3 +22,14 @@ def plan(text, machine, **facts):
 
 def problems(planned):
     return "\n".join(map(str, planned.problems))
+
+
+def start(host, text, say=lambda remark: None):
+    keeper = Keeper(host, "test", sections(text), say)
+    keeper.apply()
+    return keeper
+
+
+def failures(keeper):
+    findings, remarks = keeper.verify()
+    return [*(str(finding) for finding in findings if not finding.passes), *map(str, remarks)]

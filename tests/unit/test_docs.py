@@ -52,7 +52,8 @@ def test_the_readme_shows_real_output(make_host, command):
 
 def test_every_name_is_in_the_manual():
     options = [option.name for policy in POLICIES.values() for option in policy.options]
-    assert [name for name in (*options, *VARIABLES, *COMMANDS) if f"`{name}" not in TEXT] == []
+    documented = set(re.findall(r"`([\w.]+)[` ]", TEXT))
+    assert {*options, *VARIABLES, *COMMANDS} - documented == set()
 
 
 def test_links_lead_somewhere():

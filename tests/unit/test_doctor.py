@@ -35,6 +35,7 @@ def examine(daemon, capsys, monkeypatch):
         ({}, []),
         ({"/proc/77/comm": "numad"}, ["numad"]),
         ({"/proc/77/comm": "tuned-ppd"}, ["tuned-ppd"]),
+        ({"/sys/fs/cgroup/epyc.slice/epyc-bd.slice/cgroup.events": "populated 1"}, ["stray-slice"]),
         ({"/etc/sysctl.d/a.conf": " kernel/numa_balancing = 0"}, ["sysctl"]),
         ({"/etc/sysctl.d/a.conf": "kernel.numa_balancing=3\n#vm.zone_reclaim_mode=1"}, []),
         ({"/usr/lib/sysctl.d/a.conf": "vm.zone_reclaim_mode=1", "/etc/sysctl.d/a.conf": ""}, []),

@@ -28,6 +28,7 @@ def counts(planned):
     [
         ("", {}),
         ("per_node=16", {0: 16, 1: 16}),
+        ("per_node=16\nnodes=1-N", {1: 16}),
         ("per_node=16.5G\nnode.1=4", {0: 16, 1: 4}),
         ("per_node=80%\nnodes=1", {1: 51}),
         ("per_node=2\nnodes=l3:0", {0: 2}),
@@ -130,8 +131,8 @@ def test_a_slow_reservation_goes_on_after_its_deadline(host, monkeypatch):
     )
     keeper.apply()
     assert said[0].message == "node 0: 8 of 32 1G pages so far; reserving goes on"
-    for _ in range(10):
-        keeper.refresh(Changes())
+    for _ in range(14):
+        keeper.keep_up(Changes())
     assert [finding.actual for finding in keeper.verify()[0]] == ["32", "32"]
 
 
@@ -139,7 +140,7 @@ def test_a_slow_reservation_that_gets_nowhere_ends(host, monkeypatch):
     clock = itertools.count(0, 10)
     monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
     host.grants = {0: [0]}
-    assert not tuner.apply(host, plan("node.0=8")).ran_out_of_time
+    assert not tuner.apply(host, plan("node.0=8")).is_reserving
 
 
 def test_pages_that_turned_surplus_return_at_no_cost():
@@ -164,3 +165,8 @@ def test_available_memory_leaves_out_the_watermarks(host):
         }
     )
     assert memory.available(host)[1] == (1024 + 512 + 256 + 64 - 10) * M
+
+
+@pytest.mark.parametrize("nodes", [",", "5-N"])
+def test_a_list_of_no_nodes_is_not_read_as_empty(nodes):
+    assert "nodes" in problems(plan(f"per_node=1\nnodes={nodes}"))

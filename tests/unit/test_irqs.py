@@ -7,8 +7,7 @@ import pytest
 
 from tests.support import machines, planning
 from tests.support.machines import with_device
-from tests.support.planning import problems
-from tuned_epyc.errors import HostError
+from tests.support.planning import failures, problems, start
 from tuned_epyc.host import tuner
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.events import Changes
@@ -132,9 +131,9 @@ def test_a_link_that_goes_down_and_up_unseen_keeps_its_originals(host):
     keeper.apply()
     actions = {f"/sys/kernel/irq/{100 + n}/actions": f"eth0-{n}" for n in range(3)}
     host.put(dict.fromkeys(actions, ""))
-    keeper.refresh(Changes(devices=True))
+    keeper.keep_up(Changes(devices=True))
     host.put(actions)
-    keeper.refresh(Changes())
+    keeper.keep_up(Changes())
     assert host.read("/proc/irq/101/smp_affinity_list") == "2"
     host.put(dict.fromkeys(actions, ""))
     tuner.restore(host)
@@ -203,7 +202,7 @@ def test_what_a_write_showed_outlasts_a_device_event(host, spread):
     host.put({"/proc/irq/100/effective_affinity_list": 7, "/sys/kernel/irq/100/per_cpu_count": 50})
     keeper = Keeper(host, "test", planning.sections(f"[epyc_irq]\nspread={spread}"), pytest.fail)
     keeper.apply()
-    keeper.refresh(Changes(devices=True))
+    keeper.keep_up(Changes(devices=True))
     assert [str(finding) for finding in keeper.verify()[0] if not finding.passes] == []
 
 
@@ -225,7 +224,7 @@ def test_more_queues_are_routed_and_nothing_else_is_written(host, small_machine)
     more = tuple(eth0.irqs[0]._replace(number=200 + n, vector=str(n)) for n in range(5))
     replace_device(host, eth0, eth0._replace(irqs=more))
     host.changes.clear()
-    keeper.refresh(Changes())  # The poll finds it, with no event.
+    keeper.keep_up(Changes())  # The poll finds it, with no event.
     written = {
         change[1].split("/")[3]: change[2] for change in host.changes if change[0] == "write"
     }
@@ -234,7 +233,7 @@ def test_more_queues_are_routed_and_nothing_else_is_written(host, small_machine)
         "IRQ 103 (eth1-0): wanted 4, actual 2"
     ]
     host.changes.clear()
-    keeper.refresh(Changes(devices=True))
+    keeper.keep_up(Changes(devices=True))
     assert host.changes == []
 
 
@@ -254,7 +253,7 @@ def test_a_late_device_gets_the_pool_and_the_routes_that_awaited_it(host, small_
     keeper.apply()
     assert "'os=eth7' selects nothing" in problems(keeper.plan)
     machines.write_device(with_device(small_machine, "eth7", 1, 1).devices[-1], host.root, "0-15")
-    keeper.refresh(Changes(devices=True))
+    keeper.keep_up(Changes(devices=True))
     findings, remaining = keeper.verify()
     assert not remaining and all(finding.passes for finding in findings)
     assert host.read("/sys/fs/cgroup/epyc.slice/epyc-feed.slice/cpuset.cpus") == "6-7,14-15"
@@ -266,11 +265,22 @@ def test_a_late_device_gets_the_pool_and_the_routes_that_awaited_it(host, small_
 
 def test_a_mask_that_systemd_has_not_read_fails_verify_until_it_has(host):
     host.refuses_reload = True
-    keeper = Keeper(host, "test", planning.sections("[epyc_irq]"), pytest.fail)
-    with pytest.raises(HostError):
-        keeper.apply()
+    keeper = Keeper(host, "test", planning.sections("[epyc_irq]"), lambda _: None)
+    keeper.apply()
     [failure] = [str(finding) for finding in keeper.verify()[0] if not finding.passes]
     assert "systemd has not read its mask" in failure
     host.refuses_reload = False
-    keeper.refresh(Changes())
-    assert all(finding.passes for finding in keeper.verify()[0])
+    assert "cannot keep the tuning up" in str(keeper.verify()[1])
+    keeper.keep_up(Changes())
+    assert failures(keeper) == []
+
+
+@pytest.mark.parametrize("later", ["", "ttyS0,other"])
+def test_a_legacy_line_is_restored_whatever_its_handlers_are_by_then(host, later):
+    actions, affinity = "/sys/kernel/irq/4/actions", "/proc/irq/4/smp_affinity_list"
+    host.put({affinity: "3-9", actions: "ttyS0", "/sys/kernel/irq/4/hwirq": 4})
+    keeper = start(host, "[epyc_irq]")
+    assert host.read(affinity) != "3-9"
+    host.put({actions: later})
+    keeper.keep_up(Changes(devices=True))
+    assert (tuner.restore(host), host.read(affinity)) == ([], "3-9")

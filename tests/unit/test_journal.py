@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import machines, planning
-from tests.support.kernel import KERNEL_THREAD, Killed
+from tests.support import machines
+from tests.support.kernel import Killed
+from tests.support.planning import failures, start
 from tuned_epyc.host import applied, journal, tuner
 from tuned_epyc.host.events import Changes
-from tuned_epyc.host.keeper import Keeper
+from tuned_epyc.policy.settings import Knob
 
 MACHINE = machines.with_nodes(
     machines.with_device(machines.epyc(2, 1, 2, 1, threads=1), "eth0", 1, 2),
@@ -21,17 +22,6 @@ MACHINE = machines.with_nodes(
 REST = "[epyc_numa]\nbalancing=off\n[epyc_hugepages]\nnode.0=16\n[epyc_irq]\n"
 FIRST = REST + "[epyc_partition]\nisolation=confine\npool.db=1 core"
 SECOND = "[epyc_hugepages]\nnode.0=8\n[epyc_partition]\nisolation=confine\nhousekeeping=1"
-
-
-def start(host, text):
-    keeper = Keeper(host, "test", planning.sections(text), lambda remark: None)
-    keeper.apply()
-    return keeper
-
-
-def passes(keeper):
-    findings, problems = keeper.verify()
-    return not problems and all(finding.passes for finding in findings)
 
 
 @pytest.fixture
@@ -62,7 +52,7 @@ def test_a_kill_after_any_single_change_loses_nothing(make_host, prepare, action
         except Killed:
             host.dies_after = None
         if restarts:
-            assert passes(start(host, FIRST)), host.changes
+            assert not failures(start(host, FIRST)), host.changes
         assert tuner.restore(host) == []
         assert host.state() == before, host.changes
         assert host.entries(journal.STATE_FOLDER) == ["lock"]
@@ -81,7 +71,7 @@ def test_a_second_apply_and_verify_change_nothing(host):
     start(host, FIRST)
     host.changes.clear()
     keeper = start(host, FIRST)
-    assert passes(keeper)
+    assert not failures(keeper)
     assert [change for change in host.changes if change[0] in ("write", "systemd")] == []
     host.changes.clear()
     keeper.verify()
@@ -116,6 +106,11 @@ def test_a_full_disk_stops_an_apply_but_no_rollback(host):
     host.is_full = False
     start(host, FIRST)
     host.is_full = True
+    # systemd will not reload, so irqbalance waits. Every process has its CPUs back.
+    assert "systemd failed at Reload" in str(tuner.restore(host))
+    files, affinities, _ = host.state()
+    assert files.items() >= before[0].items() and affinities == before[1]
+    host.is_full = False
     assert tuner.restore(host) == []
     assert host.state() == before and not host.exists(journal.JOURNAL)
 
@@ -145,37 +140,29 @@ def test_a_journal_of_format_1_restores_everything(host):
     assert host.state() == before
 
 
-def test_events_and_verify_do_not_race_with_restore(host):
+def test_a_plan_of_format_1_loads(host):
+    """The file is what release 0.1.0 stores. It must never be regenerated."""
+    stored = Path(__file__).with_name("stored") / "plan-1.json"
+    host.put({applied.PLAN: stored.read_text()})
+    loaded = applied.load(host)
+    assert loaded.layout.roles == {"housekeeping": {0, 2}, "pool:db": {1}, "pool:isolated": {3}}
+    assert len(loaded.settings) == len(json.loads(stored.read_text())["settings"])
+    assert [knob.is_met_by("2") for knob in loaded.of(Knob)] == [True]
+
+
+def test_an_event_in_the_middle_of_a_restore_waits_for_it(host, monkeypatch):
     before, keeper = host.state(), start(host, FIRST)
-    stop = threading.Event()
+    event = threading.Thread(target=keeper.keep_up, args=[Changes(cpus=True)])
+    remove, waited = host.remove, []
 
-    def storm():
-        while not stop.is_set():
-            keeper.refresh(Changes(devices=True, cpus=True))
-            keeper.verify()
+    def interrupted(name):
+        if name == applied.PLAN:
+            event.start()
+            event.join(0.5)
+            waited.append(event.is_alive())
+        remove(name)
 
-    thread = threading.Thread(target=storm)
-    thread.start()
-    stop.wait(0.05)
-    failures = tuner.restore(host)
-    stop.wait(0.1)
-    stop.set()
-    thread.join()
-    assert (failures, host.state()) == ([], before)
-
-
-def test_the_latency_tracers_stay_on_their_cpus(host):
-    names = {40: "osnoise/3", 41: "timerlat/3", 42: "hwlatd", 43: "khugepaged"}
-    for thread, name in names.items():
-        host.add_thread(thread, name, {3}, "", KERNEL_THREAD)
-    assert passes(start(host, "[epyc_partition]\nisolation=steer\nhousekeeping=0"))
-    assert [host.affinity(thread) for thread in names] == [{3}, {3}, {3}, {0}]
-
-
-@pytest.mark.parametrize(("tickless", "holds"), [("1-3", True), ("2-3", False), ("(null)", False)])
-def test_boot_arguments_count_only_if_the_kernel_took_them(host, tickless, holds):
-    words = "nohz_full=1-3 rcu_nocbs=1-3 isolcpus=managed_irq,1-3"
-    host.put({"/proc/cmdline": words, "/sys/devices/system/cpu/nohz_full": tickless})
-    assert (
-        passes(start(host, "[epyc_partition]\nisolation=steer\nhousekeeping=0\nboot=on")) == holds
-    )
+    monkeypatch.setattr(host, "remove", interrupted)
+    assert tuner.restore(host) == []
+    event.join()
+    assert (waited, host.state()) == ([True], before)

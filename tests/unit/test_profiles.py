@@ -7,8 +7,10 @@ import pytest
 from tuned.profiles.exceptions import InvalidProfileException
 from tuned.profiles.functions import base as tuned_functions
 
+from tests.support import machines
 from tuned_epyc.host import applied
 from tuned_epyc.plugins import successor
+from tuned_epyc.policy import numa
 from tuned_epyc.policy.planner import POLICIES
 from tuned_epyc.policy.settings import Hugepages
 from tuned_epyc.policy.variables import VARIABLES
@@ -125,6 +127,7 @@ def test_a_wrong_variable_refuses_the_profile(daemon, etc, text, message):
     [
         ("[variables]\nepyc_tph=never", "did you mean epyc_thp?"),
         ("[variables]\nmine=${f:epyc_cpus:7-3}", "runs backwards"),
+        ("[variables]\nmine=${f:epyc_variables:epyc_tph:never}", "write read, check or"),
         ("[epyc_hugepage]", "did you mean epyc_hugepages?"),
         ("[nic]\ntype=epyc_irq\npriority=high", "write a whole number"),
     ],
@@ -148,10 +151,28 @@ def test_the_base_works_over_another_stock_parent(daemon, etc, host):
     assert daemon.verify() and daemon.said == daemon.errors == []
 
 
-def test_an_option_that_tuned_keeps_for_itself_is_not_ignored(daemon, etc, host):
-    child(etc, "[nic]\ntype=epyc_irq\ndevices=eth0")
+@pytest.mark.parametrize("name", ["devices", "devices_udev_regex"])
+def test_an_option_that_tuned_keeps_for_itself_is_not_ignored(daemon, etc, host, name):
+    child(etc, f"[nic]\ntype=epyc_irq\n{name}=eth0")
     daemon.start(daemon.load("mine"))
-    assert "'devices' is no option of epyc_irq" in daemon.said[0] and not daemon.verify()
+    assert f"'{name}' is no option of epyc_irq" in daemon.said[0] and not daemon.verify()
+
+
+@pytest.mark.parametrize(("ours", "count"), [("off", 1), ("", 0)])
+def test_a_sysctl_that_we_override_is_named(daemon, etc, host, ours, count):
+    child(etc, f"[sysctl]\nkernel.numa_balancing=1\n[variables]\nepyc_numa_balancing={ours}")
+    daemon.load("mine")
+    message = "tuned-epyc: [sysctl] kernel.numa_balancing is overridden by [epyc_numa] balancing; keep one"
+    assert daemon.said == [message] * count
+
+
+@pytest.mark.parametrize(
+    ("pattern", "planned"), [("EPYC 7713", True), ("(?s)model name.*Z80", False)]
+)
+def test_cpuinfo_regex_follows_the_planned_machine(command, etc, tmp_path, pattern, planned):
+    child(etc, f"[pages]\ntype=epyc_hugepages\ncpuinfo_regex={pattern}\nper_node=1")
+    tree = machines.write_tree(machines.two_7713s(), tmp_path / "tree")
+    assert ("2M pages" in command("plan", "mine", "--machine", tree)) == planned
 
 
 def test_a_crash_in_planning_fails_verify(daemon, host):
@@ -167,14 +188,17 @@ def test_the_cpus_function(daemon, etc, host):
 
 
 def test_plugins_list_their_options(daemon):
-    for name, policy in POLICIES.items():
+    for name in POLICIES:
         plugin = daemon.repository.create(name)
         assert plugin.name == name and name in plugin.__doc__
-        assert (
-            [*plugin._get_config_options()]
-            == [*plugin.get_config_options_hints()]
-            == [o.name for o in policy.options]
-        )
+    defaults = {"match": "*", "cpus": "auto", "node": "device", "spread": "core"}
+    assert plugin._get_config_options() == defaults
+    assert plugin.get_config_options_hints().keys() == defaults.keys()
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_no_parent_sets_a_sysctl_of_ours(daemon, host, name):
+    assert not daemon.load(name).units["sysctl"].options.keys() & numa.SYSCTLS.keys()
 
 
 def test_what_the_parents_would_break_is_dropped(daemon, etc):

@@ -55,7 +55,7 @@ COMMANDS = {
         (Argument("selector", "such as numa:all.l3:0", metavar="SELECTOR", nargs="+"), *_LAYOUT),
     ),
     "plan": Command(
-        "settings",
+        "comparison",
         "show what the epyc sections of a profile would do",
         (
             Argument("profile", "names, or a profile's folder", metavar="PROFILE", nargs="+"),
@@ -63,7 +63,9 @@ COMMANDS = {
             *_PLANNING,
         ),
     ),
-    "status": Command("settings", "compare what is wanted with what the kernel has", (_ALL, _JSON)),
+    "status": Command(
+        "comparison", "compare what is wanted with what the kernel has", (_ALL, _JSON)
+    ),
     "doctor": Command(
         "diagnosis",
         "find what on this host works against the tuning",

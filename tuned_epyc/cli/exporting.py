@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from tuned_epyc.cli import output, subject
 from tuned_epyc.errors import FitError
-from tuned_epyc.policy import exports, hugepages, planner, selectors
+from tuned_epyc.policy import exports, hugepages, planner
 
 
 def export(arguments: Namespace) -> int:
@@ -15,9 +15,7 @@ def export(arguments: Namespace) -> int:
     plan = subject.plan_of(arguments, machine)
     layout = plan.layout if plan else planner.default_layout(machine)
     if arguments.cpus:
-        work = subject.select(
-            subject.option("--cpus", arguments.cpus, selectors.parse), machine, plan
-        )
+        work = subject.chosen_cpus(arguments, machine, plan)
     elif layout.pools or arguments.tool in ("kubelet", "nova"):  # Those two need CPUs for the OS.
         work = machine.cpus - layout.housekeeping
     else:

@@ -12,7 +12,7 @@ from tuned_epyc.host import libvirt
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset, memory, xmlfile
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy import domainxml, guests, hugepages, planner, selectors, values
+from tuned_epyc.policy import domainxml, guests, hugepages, planner, values
 from tuned_epyc.policy.guests import Claim, Placement
 from tuned_epyc.policy.plan import LEFTOVER_POOL, Plan
 
@@ -74,14 +74,15 @@ def _placer(
 ) -> guests.Placer:
     layout = plan.layout if plan else planner.default_layout(machine)
     if arguments.cpus:
-        cpus = subject.select(
-            subject.option("--cpus", arguments.cpus, selectors.parse), machine, plan
-        )
+        cpus = subject.chosen_cpus(arguments, machine, plan)
     elif layout.pools:
         cpus = layout.pools.get(LEFTOVER_POOL, cpuset.NO_CPUS)
     else:
         cpus = machine.cpus - layout.housekeeping
-    claims = [domainxml.claim_of(libvirt.read_domain(path)) for path in arguments.avoid]
+    default_page = 0 if arguments.machine else memory.default_page_size(Host())
+    claims = [
+        domainxml.claim_of(libvirt.read_domain(path), default_page) for path in arguments.avoid
+    ]
     claims += [] if arguments.machine or arguments.ignore_domains else _host_claims()
     # A domain that is placed anew gives up what it had.
     own = [claim for claim in claims if arguments.into and claim.name == name]

@@ -6,8 +6,10 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
+from tuned_epyc.cli import subject
 from tuned_epyc.errors import InputError, quote
 from tuned_epyc.host import tuner
 from tuned_epyc.host.system import Host
@@ -29,10 +31,11 @@ def make_plan(arguments: Namespace, profiles: Sequence[str], machine: Machine) -
     if arguments.variables and not os.path.exists(arguments.variables):
         raise InputError(f"--variables {quote(arguments.variables)}: there is no such file")
     name = " ".join(names)
+    cpuinfo = machine.processor.cpuinfo if arguments.machine else ""
     token = functions.planned_machine.set(machine)
     try:
         sections = loader.load_sections(
-            name, folders, arguments.variables, _overrides(arguments.set)
+            name, folders, arguments.variables, _overrides(arguments.set), cpuinfo
         )
     finally:
         functions.planned_machine.reset(token)
@@ -49,10 +52,5 @@ def make_plan(arguments: Namespace, profiles: Sequence[str], machine: Machine) -
 
 
 def _overrides(assignments: Sequence[str]) -> dict[str, str]:
-    found = {}
-    for assignment in assignments:
-        name, equals, value = (part.strip() for part in assignment.partition("="))
-        if not equals or not name.isidentifier():
-            raise InputError(f"--set {quote(assignment)}: write VAR=VALUE")
-        found[variables.real_name(name, typed=True)] = value
-    return found
+    parse = partial(variables.assignment, if_malformed="write VAR=VALUE")
+    return dict(subject.option("--set", text, parse) for text in assignments)

@@ -55,3 +55,9 @@ def select(selector: Selector, machine: Machine, plan: Plan | None) -> CpuSet:
     if selector.uses("role") and not plan:
         raise InactiveError
     return selector.select(machine, plan.layout.roles if plan else None)
+
+
+def chosen_cpus(arguments: Namespace, machine: Machine, plan: Plan | None) -> CpuSet:
+    from tuned_epyc.policy import selectors
+
+    return select(option("--cpus", arguments.cpus, selectors.parse), machine, plan)

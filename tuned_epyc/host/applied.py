@@ -43,7 +43,6 @@ def save(host: Host, plan: Plan) -> None:
     try:
         host.save(PLAN, json.dumps(document, default=cpuset.pack) + "\n")
     except OSError as error:
-        host.remove(PLAN)  # An outdated one would mislead.
         raise JournalError(f"cannot write {PLAN}: {error.strerror}; make room there") from None
 
 
@@ -64,7 +63,8 @@ def _decode(document: dict[str, Any]) -> Plan:
     settings = []
     for stored in document["settings"]:
         kind, fields = kinds[stored["kind"]]
-        settings.append(kind(*(_FROM_JSON[field.type](stored[field.name]) for field in fields)))
+        values = {f.name: _FROM_JSON[f.type](stored[f.name]) for f in fields if f.name in stored}
+        settings.append(kind(**values))
     layout = document["layout"]
     pools = {name: cpuset.parse(cpus) for name, cpus in layout["pools"].items()}
     return Plan(

@@ -16,6 +16,7 @@ from tuned_epyc.host.system import SECONDS, SYSTEMD, Host
 def _connection() -> Any:
     """Not the shared one, which belongs to the main loop of another thread."""
     import dbus
+    import dbus.mainloop
 
     bus = dbus.SystemBus(private=True, mainloop=dbus.mainloop.NULL_MAIN_LOOP)
     bus.set_exit_on_disconnect(False)

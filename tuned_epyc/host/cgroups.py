@@ -10,7 +10,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.tree import Tree
-from tuned_epyc.policy.settings import POOLS_SLICE
+from tuned_epyc.policy.settings import POOLS_SLICE, is_pool_slice
 
 ROOT = "/sys/fs/cgroup"
 POOLS = f"{ROOT}/{POOLS_SLICE}"
@@ -26,13 +26,16 @@ def has_slices(host: Host) -> bool:
 
 
 def keeps_pins(tree: Tree) -> bool:
-    """Before Linux 6.2 a cpuset change erases each thread's own affinity. This file is newer."""
+    """Before Linux 6.2 a cpuset change erases each thread's own affinity.
+
+    No file shows that. One that came with 6.8 errs on the safe side, with backports too.
+    """
     return tree.exists(f"{ROOT}/cpuset.cpus.isolated")
 
 
 def folder_of(unit: str) -> str:
     """For a top-level unit or a pool."""
-    return f"{POOLS if unit.startswith('epyc-') else ROOT}/{unit}"
+    return f"{POOLS if is_pool_slice(unit) else ROOT}/{unit}"
 
 
 def is_populated(tree: Tree, folder: str) -> bool:

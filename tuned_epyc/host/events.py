@@ -44,11 +44,13 @@ class Changes:
 class Watcher:
     """Calls back from its own thread: at its start, after events and at each poll.
 
+    A callback that returns True is called again without waiting.
+
     It listens from its creation, so what happens before start is not lost. TuneD's own udev
     thread is of no use here: it sees no link events, and one uninitialised device ends it.
     """
 
-    def __init__(self, tree: Tree, callback: Callable[[Changes], None]) -> None:
+    def __init__(self, tree: Tree, callback: Callable[[Changes], bool]) -> None:
         self._tree, self._callback = tree, callback
         self._uevents = pyudev.Monitor.from_netlink(_udev(), source="kernel")
         for subsystem in _SUBSYSTEMS:
@@ -79,11 +81,11 @@ class Watcher:
         sources = select.poll()
         for descriptor in (self._uevents.fileno(), self._links.fileno(), self._stop_reader):
             sources.register(descriptor, select.POLLIN)
-        self._callback(Changes())
+        is_busy = self._callback(Changes())
         while True:
             if not sources.poll(0):
                 self._idle.set()
-            ready = sources.poll(POLL_SECONDS * 1000)
+            ready = sources.poll(0 if is_busy else POLL_SECONDS * 1000)
             self._idle.clear()
             changes, deadline = Changes(), time.monotonic() + _BURST_SECONDS
             while ready and time.monotonic() < deadline:
@@ -92,7 +94,7 @@ class Watcher:
                 for descriptor, _ in ready:
                     self._receive(descriptor, changes)
                 ready = sources.poll(_QUIET_SECONDS * 1000)
-            self._callback(changes)
+            is_busy = self._callback(changes)
 
     def _receive(self, descriptor: int, changes: Changes) -> None:
         try:
@@ -105,7 +107,8 @@ class Watcher:
                 elif "/virtual/net/" not in device.device_path:
                     changes.devices |= not device.sys_name.startswith("loop")
         except OSError as error:
-            changes.devices |= error.errno == errno.ENOBUFS  # Events were lost.
+            # Events were lost. Reading the machine again also shows which CPUs are online.
+            changes.devices |= error.errno == errno.ENOBUFS
 
     def _reaches_hardware(self, index: int) -> bool:
         """Containers come and go with their veths all day, and those have no IRQs."""

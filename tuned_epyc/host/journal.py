@@ -47,9 +47,6 @@ class Journal:
         self._host = host
         self._originals = self._load()
 
-    def __bool__(self) -> bool:
-        return bool(self._originals)
-
     def of(self, driver: str) -> Mapping[str, Any]:
         return self._originals.get(driver, {})
 

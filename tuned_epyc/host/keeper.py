@@ -6,23 +6,21 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from tuned_epyc.errors import HostError
+from tuned_epyc.errors import EpycError, HostError
 from tuned_epyc.host import applied, tasks, tuner
 from tuned_epyc.host.drivers.base import Finding
 from tuned_epyc.host.events import Changes, Watcher
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.devices import has_new_vectors
+from tuned_epyc.machine.model import Machine
 from tuned_epyc.machine.source import read_machine
-from tuned_epyc.policy import planner
+from tuned_epyc.policy import following, planner
 from tuned_epyc.policy.plan import Plan, Remark, Section
 from tuned_epyc.policy.settings import (
-    Confinement,
     Hugepages,
     KernelThreads,
-    Route,
     Setting,
-    Slice,
     SuspendedIrqbalance,
 )
 
@@ -36,8 +34,11 @@ class Keeper:
         self._watcher: Watcher | None = None
         self._said: set[Remark] = set()
         self._needs_reload = self._is_reserving = False
-        self._look()
-        self._known_cpus = self._machine.cpus
+        self._failure: Remark | None = None
+        self._unfollowed = Changes()
+        self._kernel_threads: list[KernelThreads] = []  # Saves each poll a search of the plan.
+        self._irqs, self._machine = host.entries("/proc/irq"), read_machine(host)
+        self._planned_cpus = self._machine.cpus
         self._thread_ids = tasks.kernel_thread_ids(host)
         self.plan = planner.make_plan(profile, sections, self._machine, tuner.gather_facts(host))
 
@@ -51,7 +52,8 @@ class Keeper:
     def watch(self) -> None:
         """Call it before apply, so that nothing in between is missed."""
         if self._sections:
-            self._watcher = Watcher(self._host, self._on_changes)
+            self._watcher = Watcher(self._host, self.keep_up)
+            self._unfollowed.devices = True  # The machine was read before the watcher listened.
 
     def apply(self, problems: Iterable[Remark] = ()) -> None:
         with self._lock:
@@ -59,14 +61,15 @@ class Keeper:
         if self._watcher:
             self._watcher.start()  # It calls back at once, and so sees to the reload.
         else:
-            self.refresh(Changes())
+            self.keep_up(Changes())
 
     def verify(self) -> tuple[list[Finding], Sequence[Remark]]:
         if watcher := self._watcher:
             watcher.settle()
         with self._lock:
+            problems = [*self.plan.problems, *filter(None, [self._failure])]
             try:
-                return tuner.check(self._host, self.plan.settings), self.plan.problems
+                return tuner.check(self._host, self.plan.settings), problems
             except HostError as error:
                 return [], [Remark("journal", str(error))]
 
@@ -75,26 +78,37 @@ class Keeper:
         if watcher:
             watcher.stop()
 
-    def refresh(self, changes: Changes) -> None:
-        with self._lock:
-            if changes.devices or changes.cpus or self._has_new_irqs():
-                self._follow_hardware(changes)
-            for setting in self._kernel_threads:
-                self._adopt_threads(setting)
-            if self._needs_reload:
-                Systemd(self._host).reload()
-                # Until now its mask did not hold.
-                self._apply(self.plan, lambda setting: isinstance(setting, SuspendedIrqbalance))
-                self._needs_reload = False
-            if self._is_reserving:
-                self._is_reserving = False
-                self._apply(self.plan, lambda setting: isinstance(setting, Hugepages))
+    def keep_up(self, changes: Changes) -> bool:
+        """A step that fails is tried again next time, and fails verify until then.
 
-    def _on_changes(self, changes: Changes) -> None:
-        try:
-            self.refresh(changes)
-        except Exception as error:  # noqa: BLE001 - The watcher must outlive any one event.
-            self._report([Remark("hotplug", f"cannot follow a change: {error!r}")])
+        Returns whether there is more to do at once.
+        """
+        with self._lock:
+            self._unfollowed.devices |= changes.devices
+            self._unfollowed.cpus |= changes.cpus
+            failure = None
+            for step in (self._reload, self._follow_hardware, self._adopt_threads, self._reserve):
+                try:
+                    step()
+                except Exception as error:  # noqa: BLE001 - The watcher must outlive any one event.
+                    why = error if isinstance(error, EpycError) else repr(error)
+                    failure = Remark("tuned-epyc", f"cannot keep the tuning up: {why}")
+            if failure and failure != self._failure:
+                self._say(failure)
+            self._failure = failure
+            return not failure and (self._is_reserving or self._needs_reload)
+
+    def _reload(self) -> None:
+        if self._needs_reload:
+            Systemd(self._host).reload()
+            # Until now its mask did not hold.
+            self._apply(self.plan, lambda setting: isinstance(setting, SuspendedIrqbalance))
+            self._needs_reload = False
+
+    def _reserve(self) -> None:
+        if self._is_reserving:
+            self._is_reserving = False
+            self._apply(self.plan, lambda setting: isinstance(setting, Hugepages))
 
     def _has_new_irqs(self) -> bool:
         """No event tells of a device's reset, or of a NIC that comes up in another namespace."""
@@ -102,54 +116,46 @@ class Keeper:
             has_new_vectors(self._host, device) for device in self._machine.devices
         )
 
-    def _look(self) -> None:
-        self._irqs = self._host.entries("/proc/irq")
-        self._machine = read_machine(self._host)
+    def _follow_hardware(self) -> None:
+        changes = self._unfollowed
+        changes.devices = changes.devices or changes.cpus or self._has_new_irqs()
+        if changes.devices and self._sections:
+            irqs, machine = self._host.entries("/proc/irq"), read_machine(self._host)
+            cpus_changed = changes.cpus or machine.cpus != self._machine.cpus
+            if cpus_changed or machine.devices != self._machine.devices:
+                self._adapt_to(machine, cpus_changed=cpus_changed)
+            self._irqs, self._machine, self._unfollowed = irqs, machine, Changes()
 
-    def _follow_hardware(self, changes: Changes) -> None:
-        epochs = {device.address: device.epoch for device in self._machine.devices}
-        self._look()
-        plan = self._next_plan()
-        renewed = {d.address for d in self._machine.devices if epochs.get(d.address) != d.epoch}
-        before = {setting.key: setting for setting in self.plan.settings}
-        # The kernel and some drivers reset affinities when a CPU comes or goes.
-        all_cpus = changes.cpus or plan.layout != self.plan.layout
+    def _adapt_to(self, machine: Machine, *, cpus_changed: bool) -> None:
+        plan, renewed = self._next_plan(machine), following.renewed_devices(self._machine, machine)
+        cpus_changed |= plan.layout != self.plan.layout
+        if plan != self.plan or renewed or cpus_changed:
+            for shift in following.shifts(self.plan, plan):
+                self._say(Remark("hotplug", shift))
+            self._apply(plan, following.upset_by(self.plan, renewed, cpus_changed=cpus_changed))
 
-        def touch(setting: Setting) -> bool:
-            """Only what the change can have upset. An administrator's own change stays."""
-            old = before.get(setting.key)
-            if all_cpus and isinstance(setting, (Route, KernelThreads, Slice, Confinement)):
-                return True
-            if isinstance(setting, Route) and isinstance(old, Route):
-                has_moved = (old.irq, old.cpus) != (setting.irq, setting.cpus)
-                return has_moved or setting.device in renewed
-            return setting != old
-
-        if plan != self.plan or renewed or changes.cpus:
-            self._apply(plan, touch)
-
-    def _next_plan(self) -> Plan:
-        """Pools do not shift under running work, but for new CPUs or a device that they awaited."""
-        plan = planner.reroute(self.plan, self._sections, self._machine)
-        has_new_cpus = not self._machine.cpus <= self._known_cpus
-        self._known_cpus |= self._machine.cpus
+    def _next_plan(self, machine: Machine) -> Plan:
+        plan = planner.reroute(self.plan, self._sections, machine)
+        has_new_cpus = not machine.cpus <= self._planned_cpus
         if has_new_cpus or plan.problems:
-            facts = tuner.gather_facts(self._host)
-            fresh = planner.make_plan(plan.profile, self._sections, self._machine, facts)
-            if has_new_cpus or fresh.layout.pools.keys() > plan.layout.pools.keys():
+            fresh = planner.replan(plan, self._sections, machine, tuner.gather_facts(self._host))
+            if has_new_cpus or following.is_improvement(fresh, plan):
+                self._planned_cpus = machine.cpus
                 return fresh
         return plan
 
-    def _adopt_threads(self, setting: KernelThreads) -> None:
-        ids = tasks.kernel_thread_ids(self._host)
-        born, self._thread_ids = ids - self._thread_ids, ids
-        if movable := [n for n in born if tasks.movable_kernel_thread(self._host, n)]:
-            for note in tuner.move_kernel_threads(self._host, setting, movable):
-                self._say(note)
+    def _adopt_threads(self) -> None:
+        for setting in self._kernel_threads:
+            ids = tasks.kernel_thread_ids(self._host)
+            born = ids - self._thread_ids
+            if movable := [n for n in born if tasks.movable_kernel_thread(self._host, n)]:
+                for note in tuner.move_kernel_threads(self._host, setting, movable):
+                    self._say(note)
+            self._thread_ids = ids
 
     def _apply(self, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> None:
-        self.plan, notes, needs_reload, is_unfinished = tuner.apply(self._host, plan, touch)
-        self._is_reserving |= is_unfinished
+        self.plan, notes, needs_reload, is_reserving = tuner.apply(self._host, plan, touch)
+        self._is_reserving |= is_reserving
         self._needs_reload |= needs_reload
         self._kernel_threads = self.plan.of(KernelThreads)
         self._report([*self.plan.problems, *self.plan.notes, *notes])

@@ -31,14 +31,14 @@ def kept(host: Host, journal: Journal) -> Iterator[None]:
             for group in (cgroups.walk(host) if pins else ())
             for thread in host.get(f"{group.folder}/cgroup.threads").split()
         }
-        whole = []
+        back_in_full = []
         for key, cpus in pins.items():
             if task := tasks.find(host, key):
                 with contextlib.suppress(OSError):  # It has ended, or none of its CPUs is allowed.
                     host.set_affinity(task.id, cpus)
             if not task or cpus < allowed.get(str(task.id), cpuset.NO_CPUS):
-                whole.append(key)
-        journal.forget(JOURNAL_PART, whole)
+                back_in_full.append(key)
+        journal.forget(JOURNAL_PART, back_in_full)
 
 
 def _scan(host: Host, journal: Journal) -> dict[str, CpuSet]:

@@ -40,11 +40,10 @@ class Systemd:
         path = f"{_MANAGER}/unit/{label}"
         return self._host.get_from_systemd(path, f"{SYSTEMD}.{interface}", name)
 
-    def allowed(self, unit: str) -> dict[str, str]:
-        """The CPUs and nodes that its configuration allows. "" is no limit."""
-        names = {"cpus": "AllowedCPUs", "mems": "AllowedMemoryNodes"}
-        masks = {key: bytes(self.get(unit, name, kind_of(unit))) for key, name in names.items()}
-        return {key: cpuset.pack(cpuset.from_bytes(mask)) for key, mask in masks.items()}
+    def allowed(self, unit: str, kind: str) -> str:
+        """The "cpus" or "mems" that its configuration allows. "" is no limit."""
+        name = "AllowedCPUs" if kind == "cpus" else "AllowedMemoryNodes"
+        return cpuset.pack(cpuset.from_bytes(bytes(self.get(unit, name, kind_of(unit)))))
 
     def job(self, unit: str) -> str:
         """The path of the job that is waiting or running for it, if any."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
@@ -24,6 +24,12 @@ def managers(host: Host) -> list[str]:
         for name, what in _MANAGERS.items()
         if cgroups.is_populated(host, f"{cgroups.ROOT}/{name}")
     ]
+
+
+def strays(host: Host, pools: Container[str]) -> list[str]:
+    """A misspelt Slice=, or a pool that was removed, has the CPUs of every pool."""
+    others = (name for name in cgroups.slices(host, cgroups.POOLS) if name not in pools)
+    return [name for name in others if cgroups.is_populated(host, cgroups.folder_of(name))]
 
 
 def outsiders(host: Host, housekeeping: CpuSet, *, pinned: bool = False) -> Iterator[str]:

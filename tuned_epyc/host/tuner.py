@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
     plan: Plan  # As it was applied.
     notes: list[Remark]
     needs_reload: bool = False
-    ran_out_of_time: bool = False
+    is_reserving: bool = False
 
 
 def apply(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> Outcome:
@@ -82,25 +82,30 @@ def apply(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None = None
             return outcome
     except JournalError as error:
         plan = _with_problem(plan, str(error))
-        with contextlib.suppress(JournalError):
+        try:
             applied.save(host, plan)
+        except JournalError:
+            if not touch:  # The plan of another apply would mislead.
+                host.remove(applied.PLAN)
         return Outcome(plan, [])
 
 
 def _converge(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None) -> Outcome:
-    context = Context(host)
+    context = Context(host, is_update=bool(touch))
     drivers = [kind(context) for kind in DRIVERS]
     amended: dict[str, Setting] = {}
     _release(drivers, plan.settings)
     try:
         for driver in drivers:
-            settings = list(filter(touch, _own(driver, plan.settings)))
+            own = _own(driver, plan.settings)
+            touched = list(filter(touch, own))
+            settings = own if touched and driver.needs_all_settings else touched
             amended.update({setting.key: setting for setting in driver.apply(settings)})
     finally:
         for driver in drivers:
             driver.finish()
     plan = replace(plan, settings=tuple(amended.get(s.key, s) for s in plan.settings))
-    return Outcome(plan, context.notes, context.systemd.needs_reload, context.ran_out_of_time)
+    return Outcome(plan, context.notes, context.systemd.needs_reload, context.is_reserving)
 
 
 def _with_problem(plan: Plan, message: str) -> Plan:

@@ -12,6 +12,7 @@ from tuned_epyc.machine.tree import Tree
 
 PCI_FOLDER = "/sys/bus/pci/devices"
 NET_FOLDER = "/sys/class/net"
+PLATFORM = "irq:"  # Starts the address of an interrupt that no PCI device owns.
 
 _CLASSES = ("net", "block", "nvme", "infiniband", "drm")
 _PCI_ADDRESS = re.compile(r"/([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])(?=/)")
@@ -19,6 +20,10 @@ _PCI_ADDRESS = re.compile(r"/([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])(?=/)"
 _ALWAYS_MANAGED = re.compile(r"nvme\d+q[1-9]\d*|virtio\d+-(req\.\d+|request)|timer")
 # Older kernels keep the PCI address in the upper bits of an MSI's hardware number.
 _MSI_INDEX_BITS = 0x7FF
+
+
+def affinity_file(irq: int) -> str:
+    return f"/proc/irq/{irq}/smp_affinity_list"
 
 
 def with_devices(machine: Machine, tree: Tree) -> Machine:
@@ -45,11 +50,10 @@ def with_devices(machine: Machine, tree: Tree) -> Machine:
                 allocation=allocation,
             )
         )
-    # What no PCI device owns: the serial port, ACPI, the IOMMU.
-    platform = defaultdict(list)
-    for irq in _read_irqs(tree, sorted(unclaimed)):
+    platform = defaultdict(list)  # The serial port, ACPI, the IOMMU.
+    for irq in read_irqs(tree, sorted(unclaimed)):
         if irq.name:
-            platform[f"irq:{irq.name}"].append(irq)
+            platform[PLATFORM + irq.name].append(irq)
     for address, irqs in sorted(platform.items()):
         devices.append(Device(address, None, machine.cpus, irqs=tuple(_with_unique_vectors(irqs))))
     return machine._replace(devices=tuple(devices))
@@ -99,13 +103,13 @@ def _claim_irqs(tree: Tree, folder: str, unclaimed: set[int]) -> list[Irq]:
         numbers = [line] if line else []
     numbers = [number for number in numbers if number in unclaimed]
     unclaimed.difference_update(numbers)
-    return _with_unique_vectors(list(_read_irqs(tree, numbers)))
+    return _with_unique_vectors(list(read_irqs(tree, numbers)))
 
 
-def _read_irqs(tree: Tree, numbers: list[int]) -> Iterator[Irq]:
+def read_irqs(tree: Tree, numbers: list[int]) -> Iterator[Irq]:
     for number in numbers:
         name = tree.get(f"/sys/kernel/irq/{number}/actions")
-        affinity = tree.stat(f"/proc/irq/{number}/smp_affinity_list")
+        affinity = tree.stat(affinity_file(number))
         if affinity:
             vector = int(tree.get(f"/sys/kernel/irq/{number}/hwirq") or 0) & _MSI_INDEX_BITS
             managed = not affinity.st_mode & 0o200 or bool(_ALWAYS_MANAGED.fullmatch(name))

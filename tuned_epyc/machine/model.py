@@ -19,6 +19,14 @@ class Processor(NamedTuple):
     family: int = 0
     model: int = 0
 
+    @property
+    def cpuinfo(self) -> str:
+        """These fields as /proc/cpuinfo has them."""
+        return (
+            f"vendor_id\t: {self.vendor}\ncpu family\t: {self.family}\n"
+            f"model\t\t: {self.model}\nmodel name\t: {self.name}\n"
+        )
+
 
 class Node(NamedTuple):
     id: int

@@ -38,15 +38,10 @@ class EpycPlugin(base.Plugin):  # type: ignore[misc]
     def _instance_init(self, instance: Any) -> None:
         instance._has_static_tuning = True
         instance._has_dynamic_tuning = False
-        self._session.sections.append(
-            loader.section_of(
-                instance.name,
-                self.name,
-                instance.options,
-                instance.devices_expression,
-                self._variables,
-            )
+        section = loader.section_of(
+            instance, self.name, instance.devices_expression, self._variables
         )
+        self._session.sections.append(section)
 
     def _instance_cleanup(self, instance: Any) -> None:
         self._session.close()

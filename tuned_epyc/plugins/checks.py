@@ -1,12 +1,10 @@
-"""Reads and checks the variables of a profile while TuneD loads it."""
+"""Checks the variables and sections of a profile while TuneD loads it."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-import os
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any
 
 from tuned import consts
@@ -14,10 +12,10 @@ from tuned import consts
 from tuned_epyc.errors import InputError, quote, suggestion
 from tuned_epyc.host import tuner
 from tuned_epyc.host.system import Host
-from tuned_epyc.plugins import callers
+from tuned_epyc.plugins import callers, loader, variables_file
 from tuned_epyc.plugins.functions import planned_machine
 from tuned_epyc.plugins.session import REFUSAL, say
-from tuned_epyc.policy import variables
+from tuned_epyc.policy import numa, values, variables
 from tuned_epyc.policy.planner import POLICIES
 
 
@@ -25,18 +23,22 @@ def run(text: str) -> str:
     name, _, value = text.partition(":")
     if name in variables.VARIABLES:
         with contextlib.suppress(InputError):  # check has dealt with it.
-            return str(variables.VARIABLES[name].read(name, value) or "")
+            variables.VARIABLES[name].read(name, value)
+            return values.clean(value).lower()
         return ""
+    if text not in ("read", "check"):
+        raise InputError(f"${{f:epyc_variables:{text[:80]}}}: write read, check or VARIABLE:VALUE")
     # Without these calls, TuneD reads the file itself, and a wrong value still fails verify.
     load = callers.in_this_thread("tuned.profiles.loader", "load")
     call = callers.in_this_thread("tuned.profiles.variables", "add_from_cfg")
     if load and call:
         try:
             if name == "read":
-                _read(call["cfg"])
+                variables_file.substitute(call["cfg"])
             else:
                 _check(call["self"].get_env())
                 _check_units(load["final_profile"].units.values())
+                _name_second_owners(load["final_profile"].units.values(), call["self"])
         except InputError as error:
             _refuse_or_hold(load["final_profile"].units.values(), str(error))
     return "ok"
@@ -55,50 +57,6 @@ def _refuse_or_hold(units: Iterable[Any], message: str) -> None:
             unit.options.setdefault(REFUSAL, message.replace("${", "$ {"))
 
 
-@cache
-def _clean_copy() -> int:
-    return os.memfd_create("tuned-epyc-variables")
-
-
-def _read(section: dict[str, str]) -> None:
-    """Points the include that follows at a clean copy of its file.
-
-    TuneD's parsers skip a whole file for one bad line, join an indented line to the one before,
-    or crash the daemon, and each version in its own way.
-    """
-    path = section.get("include", "none")
-    section["include"] = f"/proc/self/fd/{_clean_copy()}"
-    with open(section["include"], "w", encoding="utf-8") as copy:
-        for name in section:
-            variables.real_name(name, typed=False)
-        names = list(section)
-        if names.index("include") < names.index("_epyc_read"):
-            raise InputError(
-                "a profile before epyc-base has a variables file of its own, and TuneD reads only "
-                "one; choose a parent without one, or give it CPUs with ${f:epyc_cpus:SELECTOR}"
-            )
-        if path not in ("", "none"):
-            copy.writelines(f"{name}={value}\n" for name, value in _read_file(path).items())
-
-
-def _read_file(path: str) -> dict[str, str]:
-    try:
-        with open(path, encoding="utf-8-sig", opener=_without_blocking) as file:
-            return variables.parse_file(file.read(variables.MAX_FILE_BYTES + 1))
-    except FileNotFoundError:
-        if not planned_machine.get():
-            say(f"{path} is missing, so the profile's defaults apply")
-        return {}
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, InputError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _without_blocking(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)
-
-
 def _check(defined: Mapping[str, str]) -> None:
     for name, option in variables.VARIABLES.items():
         option.read(name, defined.get(consts.ENV_PREFIX + name, ""))
@@ -107,9 +65,7 @@ def _check(defined: Mapping[str, str]) -> None:
 def _check_units(units: Iterable[Any]) -> None:
     """TuneD skips a plugin that it cannot load, and then passes verify."""
     for unit in units:
-        priority = getattr(unit, "priority", None) or unit.options.get("priority", 0)
-        if not str(priority).removeprefix("-").isdecimal():
-            raise InputError(f"[{unit.name}] priority={quote(priority)}: write a whole number")
+        loader.priority_of(unit)
         if not unit.enabled or not unit.type.lower().startswith(("epyc_", "epyc-")):
             continue
         if unit.type not in POLICIES:
@@ -123,3 +79,14 @@ def _check_units(units: Iterable[Any]) -> None:
                     f"the {unit.type} plugin does not load ({error}); install tuned-epyc again"
                 )
                 raise InputError(message) from None
+
+
+def _name_second_owners(units: Iterable[Any], defined: Any) -> None:
+    """Ours runs later and wins, so a [sysctl] that differs would fail verify with no hint."""
+    enabled = [unit for unit in units if unit.enabled]
+    for name, option in numa.SYSCTLS.items():
+        stock = [unit for unit in enabled if unit.type == "sysctl" and name in unit.options]
+        ours = (unit for unit in enabled if stock and unit.type == "epyc_numa")
+        # Without functions: TuneD cannot expand one while it is expanding ours.
+        for unit in (u for u in ours if defined.expand_static(u.options.get(option.name, ""))):
+            say(f"[{stock[0].name}] {name} is overridden by [{unit.name}] {option.name}; keep one")

@@ -18,6 +18,8 @@ from tuned_epyc.plugins import locate
 from tuned_epyc.policy.plan import Section
 from tuned_epyc.policy.planner import POLICIES
 
+_DEVICE_OPTIONS = ("devices_udev_regex", "script_pre", "script_post")
+
 
 class _Unevaluated(Variables):  # type: ignore[misc]
     """Variables may run commands, and refuse a profile."""
@@ -83,47 +85,54 @@ def load_sections(
     folders: Sequence[str] = (),
     variables_file: str | None = None,
     overrides: Mapping[str, str] | None = None,
+    cpuinfo: str = "",
 ) -> list[Section]:
-    """Our sections, in the order in which the daemon would start them."""
+    """Our sections, in the order in which the daemon would start them on a host with cpuinfo."""
     functions = tuned.profiles.functions.__path__
     if (ours := str(Path(__file__).parent)) not in functions:
         functions.append(ours)
     variables = _Overridden(variables_file, overrides or {})
     search = [str(locate.bundled_profiles()), *locate.profile_folders(), *folders]
     units = _load(names, search, variables).units.values()
-    started = [unit for unit in units if _is_started(unit)]
-    started.sort(
-        key=lambda unit: int(getattr(unit, "priority", None) or unit.options.pop("priority", 0))
-    )
-    return [
-        section_of(unit.name, unit.type, unit.options, unit.devices, variables) for unit in started
-    ]
+    started = [unit for unit in units if _is_started(unit, cpuinfo)]
+    started.sort(key=priority_of)
+    for unit in started:
+        unit.options.pop("priority", None)
+    return [section_of(unit, unit.type, unit.devices, variables) for unit in started]
 
 
-def section_of(
-    name: str, plugin: str, options: dict[str, Any], devices: str | None, variables: Variables
-) -> Section:
-    """Expands the options in place.
+def priority_of(unit: Any) -> int:
+    """An option before TuneD 2.23, and an attribute since."""
+    priority = str(getattr(unit, "priority", None) or unit.options.get("priority", 0))
+    if not priority.removeprefix("-").isdecimal():
+        raise InputError(f"[{unit.name}] priority={quote(priority)}: write a whole number")
+    return int(priority)
+
+
+def section_of(unit: Any, plugin: str, devices: str | None, variables: Variables) -> Section:
+    """For a unit of a profile, or the instance made of it. Expands its options in place.
 
     After refusing a profile, TuneD applies the old one again with the new one's variables. The
     old one's options are the same objects as before, so this keeps them as they were.
     """
+    options = unit.options
     for key, value in options.items():
         try:
             options[key] = variables.expand(value)
         except TunedException:  # The text stays, and our parsers report it.
             continue
-    # TuneD takes devices= for itself, and would ignore it here.
-    return Section(
-        name, plugin, {**options, **({} if devices in ("*", None) else {"devices": devices})}
-    )
+    # TuneD takes these for itself, and would ignore them here. The policy reports them.
+    taken = {name: getattr(unit, name) for name in _DEVICE_OPTIONS}
+    taken["devices"] = None if devices == "*" else devices
+    return Section(unit.name, plugin, {**options, **{k: v for k, v in taken.items() if v}})
 
 
-def _is_started(unit: Any) -> bool:
+def _is_started(unit: Any, cpuinfo: str = "") -> bool:
     """As TuneD's unit manager decides. A pattern whose variable was not evaluated may match."""
     if unit.type not in POLICIES or not unit.enabled:
         return False
-    cpuinfo = Path("/proc/cpuinfo").read_text() if unit.cpuinfo_regex else ""
+    if unit.cpuinfo_regex and not cpuinfo:
+        cpuinfo = Path("/proc/cpuinfo").read_text()
     for pattern, text in ((unit.cpuinfo_regex, cpuinfo), (unit.uname_regex, " ".join(os.uname()))):
         try:
             if pattern and "${" not in pattern and not re.search(pattern, text, re.MULTILINE):

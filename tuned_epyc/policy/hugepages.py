@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from tuned_epyc.errors import FitError, InputError, some
 from tuned_epyc.machine import cpuset
-from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.model import Machine, Node
 from tuned_epyc.policy import selectors, values
 from tuned_epyc.policy.options import Option, Options
@@ -20,10 +19,14 @@ from tuned_epyc.policy.values import Amount, format_size
 LEAST_KEPT_FREE = 256 << 20
 
 
-def _parse_nodes(text: str) -> CpuSet | Selector:
-    if re.fullmatch("[0-9, -]+", text):
-        return cpuset.parse(re.sub(" ?- ?", "-", text).replace(" ", ","))
-    return selectors.parse(text)
+def _parse_nodes(text: str) -> str | Selector:
+    """A list stays text until the machine gives its N."""
+    if not re.fullmatch("[0-9nN:/, -]+", text):
+        return selectors.parse(text)
+    numbers = re.sub(" ?- ?", "-", text).replace(" ", ",")
+    if not cpuset.parse(numbers):
+        raise InputError("write node numbers, such as 0-1, or a selector")
+    return numbers
 
 
 def _parse_keep_free(text: str) -> Amount:
@@ -85,7 +88,9 @@ def _amounts(draft: Draft, options: Options) -> dict[int, Amount]:
             if not amounts:
                 raise FitError(f"nodes: no node of {nodes.text} has memory; name other nodes")
         else:
-            named = dict.fromkeys(nodes, per_node)
+            named = dict.fromkeys(cpuset.parse(nodes, max(machine.node_by_id)), per_node)
+            if not named:
+                raise FitError(f"nodes: {nodes} names none of {some(machine.node_by_id)}")
     for member in options.members(NODE):
         with draft.skipping(options.section, f"node.{member}"):
             number = values.whole_number(member)
@@ -147,5 +152,8 @@ def _within_headroom(draft: Draft, node: Node, pools: list[Hugepages]) -> list[H
         for pool in pools
         if now[pool.size]
     ]
+    # The refused pages were to replace these.
+    sizes = {pool.size for pool in pools}
+    kept += [p for p in draft.previous(Hugepages) if p.node == node.id and p.size not in sizes]
     draft.boot_pages.update({(node.id, pool.size): pool.count for pool in kept})
     return kept

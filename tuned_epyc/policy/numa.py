@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuned_epyc.errors import InputError
 from tuned_epyc.policy import values
@@ -13,10 +13,16 @@ from tuned_epyc.policy.settings import Knob
 
 
 class _Row(NamedTuple):
-    option: Option[int]
+    option: Option[Any]  # It gives a switch, a number or a word.
     paths: tuple[str, ...]
     foreign_bits: int = 0
     needs_numa: bool = False
+    is_off_if_absent: bool = False
+
+    @property
+    def label(self) -> str:
+        name = self.paths[0].removeprefix("/proc/sys/").removeprefix("/sys/kernel/mm/")
+        return name.replace("/", ".")
 
 
 def _switch(name: str, text: str) -> Option[int]:
@@ -38,9 +44,14 @@ ZONE_RECLAIM = _switch("zone_reclaim", "reclaim on the local node before using a
 KSM = _switch("ksm", "merge equal pages; off unmerges nothing")
 
 _TABLE = (
-    # The other bit is memory tiering.
-    _Row(BALANCING, ("/proc/sys/kernel/numa_balancing",), foreign_bits=~1, needs_numa=True),
-    _Row(ZONE_RECLAIM, ("/proc/sys/vm/zone_reclaim_mode",), needs_numa=True),
+    _Row(
+        BALANCING,
+        ("/proc/sys/kernel/numa_balancing",),
+        foreign_bits=~1,  # The other bit is memory tiering.
+        needs_numa=True,
+        is_off_if_absent=True,
+    ),
+    _Row(ZONE_RECLAIM, ("/proc/sys/vm/zone_reclaim_mode",), needs_numa=True, is_off_if_absent=True),
     _scan("scan_delay_ms", "How long a new task runs before its memory is scanned"),
     _scan("scan_period_min_ms", "The shortest time between two scans of a task"),
     _scan("scan_period_max_ms", "The longest time between two scans of a task"),
@@ -50,27 +61,33 @@ _TABLE = (
         _switch("ksm_merge_across_nodes", "merge pages of different nodes"),
         ("/sys/kernel/mm/ksm/merge_across_nodes",),
         needs_numa=True,
+        is_off_if_absent=True,
     ),
-    _Row(KSM, ("/sys/kernel/mm/ksm/run",)),
+    _Row(KSM, ("/sys/kernel/mm/ksm/run",), is_off_if_absent=True),
 )
 OPTIONS = tuple(row.option for row in _TABLE)
+# A stock [sysctl] must not set these too.
+SYSCTLS = {row.label: row.option for row in _TABLE if row.paths[0].startswith("/proc/sys/")}
 
 
 def plan(draft: Draft, sections: Sequence[Options]) -> None:
-    for option, paths, foreign_bits, needs_numa in _TABLE:
+    for row in _TABLE:
         owner = None
         for options in sections:
-            with draft.skipping(options.section, option.name):
-                value = options.get(option)
+            with draft.skipping(options.section, row.option.name):
+                value = options.get(row.option)
                 if value is None:
                     continue
                 if owner:
                     raise InputError(f"[{owner}] sets it too; keep one")
                 owner = options.section
-                optional = value is False or (needs_numa and len(draft.machine.nodes) == 1)
-                said = ("on" if value else "off") if isinstance(value, bool) else value
-                name = paths[0].removeprefix("/proc/sys/").removeprefix("/sys/kernel/mm/")
-                reason, label = f"{option.name}={said}", name.replace("/", ".")
-                draft.settings.append(
-                    Knob(owner, reason, label, paths, int(value), foreign_bits, optional)
-                )
+                draft.settings.append(_knob(owner, row, value, len(draft.machine.nodes)))
+
+
+def _knob(section: str, row: _Row, value: object, nodes: int) -> Knob:
+    optional = (value is False and row.is_off_if_absent) or (row.needs_numa and nodes == 1)
+    said = written = str(value)
+    if isinstance(value, bool):
+        said, written = ("on", "1") if value else ("off", "0")
+    reason = f"{row.option.name}={said}"
+    return Knob(section, reason, row.label, row.paths, written, row.foreign_bits, optional)

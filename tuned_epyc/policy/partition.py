@@ -15,6 +15,7 @@ from tuned_epyc.policy.settings import (
     POOLS_SLICE,
     Confinement,
     CpuMask,
+    CpuSetting,
     KernelThreads,
     Slice,
     pool_slice,
@@ -43,16 +44,30 @@ _POOL_NAME = re.compile(r"[A-Za-z0-9_]{1,64}")
 def plan(draft: Draft, sections: Sequence[Options]) -> None:
     options, *others = sections
     for other in others:
-        message = f"only one partition section is allowed; put its options in [{options.section}]"
+        message = "only one partition section is allowed; keep just [epyc_partition]"
         draft.problem(other.section, message)
     with draft.skipping(options.section):
         draft.boot_section = options.section if options[BOOT] else None
+    layout = None
     with draft.skipping(options.section):
-        draft.layout = _layout(draft, options)
-    if draft.layout.pools:
+        layout = draft.layout = _layout(draft, options)
+    if not layout:
+        _hold(draft, options)
+    elif layout.pools:
         _steer(draft, options.section)
         with draft.skipping(options.section):
             _make_slices(draft, options)
+
+
+def _hold(draft: Draft, options: Options) -> None:
+    """A mistake must not open the pools that work is running in."""
+    with draft.skipping(options.section):
+        if options[ISOLATION] == "none":
+            return
+    if (previous := draft.facts.previous) and previous.layout.pools:
+        draft.layout = previous.layout
+        draft.settings += previous.of(CpuSetting)
+        draft.note(options.section, "the earlier layout stays until this section is mended")
 
 
 def _layout(draft: Draft, options: Options) -> Layout:

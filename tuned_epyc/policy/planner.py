@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tuned_epyc.machine.model import Machine
@@ -37,6 +38,13 @@ def make_plan(profile: str, sections: Sequence[Section], machine: Machine, facts
         _add(draft, plugin, sections)
     boot.plan(draft)
     return draft.finish(profile)
+
+
+def replan(plan: Plan, sections: Sequence[Section], machine: Machine, facts: Facts) -> Plan:
+    """A fresh plan, with those problems of the old one that came from no section."""
+    fresh, names = make_plan(plan.profile, sections, machine, facts), {s.name for s in sections}
+    others = (problem for problem in plan.problems if problem.section not in names)
+    return replace(fresh, problems=(*fresh.problems, *others))
 
 
 def reroute(plan: Plan, sections: Sequence[Section], machine: Machine) -> Plan:

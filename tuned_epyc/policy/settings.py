@@ -15,11 +15,18 @@ def pool_slice(name: str) -> str:
     return f"epyc-{name}.slice"
 
 
+def is_pool_slice(unit: str) -> bool:
+    return unit.startswith("epyc-")
+
+
 @dataclass(frozen=True)
 class Setting:
-    """Fields are stored with the applied plan: str, int, bool, CpuSet or a tuple of str."""
+    """Fields are stored with the applied plan: str, int, bool, CpuSet or a tuple of str.
 
-    plugin: ClassVar[str] = "epyc_partition"
+    Give a new field a default, so that the plan of an earlier release still loads.
+    """
+
+    plugin: ClassVar[str]  # A rollback keeps it if the next profile has this plugin.
     section: str
     reason: str
 
@@ -39,12 +46,12 @@ class Setting:
 
 @dataclass(frozen=True)
 class Knob(Setting):
-    """A number in the first of these files that the kernel has."""
+    """A number or a word in the first of these files that the kernel has."""
 
     plugin = "epyc_numa"
     name: str
     paths: tuple[str, ...]
-    value: int
+    value: str
     foreign_bits: int  # They mean something else, and stay as they are.
     optional: bool  # A kernel without the file already behaves as wanted.
 
@@ -54,7 +61,14 @@ class Knob(Setting):
 
     @property
     def wanted(self) -> str:
-        return str(self.value)
+        return self.value
+
+    def is_met_by(self, actual: str) -> bool:
+        return own_part(actual, self.foreign_bits) == self.value
+
+
+def own_part(value: str, foreign_bits: int) -> str:
+    return str(int(value) & ~foreign_bits) if value.isdecimal() else value
 
 
 @dataclass(frozen=True)
@@ -126,6 +140,7 @@ class SuspendedIrqbalance(Setting):
 
 @dataclass(frozen=True)
 class CpuSetting(Setting):
+    plugin = "epyc_partition"
     name: str
     cpus: CpuSet
 
@@ -174,6 +189,7 @@ class Confinement(CpuSetting):
 class BootArguments(Setting):
     """The stock bootloader plugin writes them. Ours only checks the running kernel."""
 
+    plugin = "epyc_partition"
     words: tuple[str, ...]
 
     @property

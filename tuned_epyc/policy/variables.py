@@ -46,6 +46,14 @@ def real_name(name: str, *, typed: bool) -> str:
     return name
 
 
+def assignment(text: str, if_malformed: str) -> tuple[str, str]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not re.fullmatch(r"\w+", name):
+        raise InputError(if_malformed)
+    name, cleaned = real_name(name, typed=True), values.clean(value)
+    return name, cleaned if name in VARIABLES else value
+
+
 def parse_file(text: str) -> dict[str, str]:
     """name=value lines. Indents, the case of our names and a repeated line do not matter."""
     if len(text) > MAX_FILE_BYTES:
@@ -55,13 +63,9 @@ def parse_file(text: str) -> dict[str, str]:
         line = re.split(r"(?:^|(?<=\s))#", raw, maxsplit=1)[0].strip()
         if not line or line.startswith(";") or re.fullmatch(r"\[.*\]", line):
             continue
-        name, equals, value = (part.strip() for part in line.partition("="))
         try:
-            if not equals or not re.fullmatch(r"\w+", name):
-                raise InputError(f"{quote(line)} is not name=value; mend it, or start it with #")
-            name = real_name(name, typed=True)
-            cleaned = values.clean(value)
-            found[name] = cleaned if name in VARIABLES else value
+            advice = f"{quote(line)} is not name=value; mend it, or start it with #"
+            found.update([assignment(line, advice)])
             if len(found) > MAX_VARIABLES:
                 raise InputError(f"the file is past the limit of {MAX_VARIABLES} variables")
         except InputError as error:

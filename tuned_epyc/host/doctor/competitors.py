@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 
 from tuned_epyc.errors import some
-from tuned_epyc.host import libvirt, tasks
+from tuned_epyc.host import libvirt, tasks, tenants
 from tuned_epyc.host.doctor.exam import Advice, Exam
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.machine.tree import CPU_FOLDER
-from tuned_epyc.policy.settings import Confinement, Hugepages, Knob, Route
+from tuned_epyc.policy.settings import Confinement, Hugepages, Knob, Route, Slice
 
 _KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
 
@@ -46,8 +46,7 @@ def sysctl_files(exam: Exam) -> Iterator[Advice]:
     last = {name.replace("/", "."): (path, value) for path, name, value in lines}
     for name, (path, value) in last.items():
         knob = knobs.get(name)
-        differs = knob and value.isdecimal() and int(value) & ~knob.foreign_bits != knob.value
-        if differs or name in pools:
+        if (knob and not knob.is_met_by(value)) or name in pools:
             yield Advice(
                 "sysctl",
                 f"{name} is undone whenever the sysctl files are applied",
@@ -77,6 +76,17 @@ def isolcpus(exam: Exam) -> Iterator[Advice]:
             f"CPUs {cpus} have no load balancing, and cannot be in a confined pool",
             f"the kernel was booted with {words}",
             "remove that argument, and use epyc_isolation=confine with the epyc-boot profile",
+        )
+
+
+def stray_slices(exam: Exam) -> Iterator[Advice]:
+    pools = [setting.name for setting in exam.plan.of(Slice)] if exam.plan else []
+    if pools and (names := tenants.strays(exam.host, pools)):
+        yield Advice(
+            "stray-slice",
+            "services outside any pool run on the CPUs of all pools",
+            f"{some(names)} is no pool; there are {some(pools[1:])}",
+            "mend those services' Slice=, and restart them",
         )
 
 
@@ -130,6 +140,7 @@ CHECKS = (
     sysctl_files,
     link_files,
     isolcpus,
+    stray_slices,
     libvirt_pins,
     libvirt_order,
     kubelet_cpus,

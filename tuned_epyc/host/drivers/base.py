@@ -12,6 +12,7 @@ from tuned_epyc.errors import HostError
 from tuned_epyc.host.journal import Journal, JournalError
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.sysfs import online_cpus
 from tuned_epyc.policy.plan import Remark
@@ -50,35 +51,38 @@ class Finding(NamedTuple):
 class Context:
     """What the drivers share during one apply, check or rollback."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, *, is_update: bool = False) -> None:
         self.host = host
+        self.is_update = is_update  # Of the applied plan, from the background.
         self.journal = Journal(host)
         self.systemd = Systemd(host)
         self.notes: list[Remark] = []
-        self.ran_out_of_time = False
+        self.is_reserving = False
 
     @cached_property
     def online(self) -> CpuSet:
         return online_cpus(self.host)
 
+    def restorable(self, original: str) -> CpuSet:
+        """The kernel refuses an affinity with no online CPU."""
+        cpus = cpuset.parse(original)
+        return cpus if cpus & self.online else self.online
+
 
 class Driver(Generic[S]):
-    """A subclass gives snapshot, write, restore and check."""
+    """A subclass gives apply, check, and either restore or a release of its own."""
 
     name: ClassVar[str]  # Its part of the journal. Stored journals depend on it.
     handles: ClassVar[tuple[type[Setting], ...]]
+    needs_all_settings: ClassVar[bool] = False  # Even when only one of them has changed.
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self.host = context.host
         self.journal = context.journal
 
-    def snapshot(self, setting: S) -> Any:
-        """What restore will need, as JSON values."""
-        raise NotImplementedError
-
-    def write(self, setting: S) -> S | None:
-        """Makes it true, unless it is. Returns an amended setting if the kernel forced one."""
+    def apply(self, settings: Sequence[S]) -> list[S]:
+        """Journals the originals, then writes. Returns settings that the kernel made it amend."""
         raise NotImplementedError
 
     def restore(self, key: str, original: Any) -> None:
@@ -88,21 +92,6 @@ class Driver(Generic[S]):
     def check(self, setting: S) -> Finding:
         """Never writes."""
         raise NotImplementedError
-
-    def apply(self, settings: Sequence[S]) -> list[S]:
-        """Returns the settings that write amended."""
-        originals = {}
-        for setting in settings:
-            if setting.key not in self.originals:
-                with self.attempt(setting.section, f"read {setting.label}"):
-                    originals[setting.key] = self.snapshot(setting)
-        self.journal.remember(self.name, originals)
-        amended = []
-        for setting in settings:
-            if setting.key in self.originals:
-                with self.attempt(setting.section, f"set {setting.label} to {setting.wanted}"):
-                    amended.append(self.write(setting))
-        return [setting for setting in amended if setting]
 
     def release(self, kept: Sequence[S]) -> None:
         """Restores what the journal holds and these settings do not need."""
@@ -136,3 +125,29 @@ class Driver(Generic[S]):
             raise
         except (OSError, HostError) as error:
             self.note(section, f"cannot {what}: {getattr(error, 'strerror', None) or error}")
+
+
+class ValueDriver(Driver[S]):
+    """For settings that stand alone. A subclass gives snapshot, write, restore and check."""
+
+    def snapshot(self, setting: S) -> Any:
+        """What restore will need, as JSON values."""
+        raise NotImplementedError
+
+    def write(self, setting: S) -> S | None:
+        """Makes it true, unless it is. Returns an amended setting if the kernel forced one."""
+        raise NotImplementedError
+
+    def apply(self, settings: Sequence[S]) -> list[S]:
+        originals = {}
+        for setting in settings:
+            if setting.key not in self.originals:
+                with self.attempt(setting.section, f"read {setting.label}"):
+                    originals[setting.key] = self.snapshot(setting)
+        self.journal.remember(self.name, originals)
+        amended = []
+        for setting in settings:
+            if setting.key in self.originals:
+                with self.attempt(setting.section, f"set {setting.label} to {setting.wanted}"):
+                    amended.append(self.write(setting))
+        return [setting for setting in amended if setting]

@@ -5,22 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host.drivers.base import Driver, Finding, State
+from tuned_epyc.host.drivers.base import Driver, Finding, State, ValueDriver
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.tree import CPU_FOLDER
-from tuned_epyc.policy.settings import BootArguments, CpuMask, Knob
+from tuned_epyc.policy.settings import BootArguments, CpuMask, Knob, own_part
 
 NOHZ_FULL = f"{CPU_FOLDER}/nohz_full"  # Absent from a kernel that is built without it.
 
 
-class KnobDriver(Driver[Knob]):
+class KnobDriver(ValueDriver[Knob]):
     name = "knobs"
     handles = (Knob,)
 
     def snapshot(self, setting: Knob) -> dict[str, Any] | None:
         path = self._path(setting)
         if path:
-            value = int(self.host.read(path)) & ~setting.foreign_bits
+            value = own_part(self._read(path), setting.foreign_bits)
             return {"path": path, "value": value, "foreign_bits": setting.foreign_bits}
         if setting.optional:
             return None
@@ -37,8 +37,8 @@ class KnobDriver(Driver[Knob]):
     def check(self, setting: Knob) -> Finding:
         if not (path := self._path(setting)):
             return Finding.of(setting, setting.optional, "absent", _lacking(setting))
-        actual = int(self.host.read(path))
-        return Finding.of(setting, actual & ~setting.foreign_bits == setting.value, actual)
+        actual = self._read(path)
+        return Finding.of(setting, setting.is_met_by(actual), actual)
 
     def _path(self, setting: Knob) -> str | None:
         for path in setting.paths:
@@ -49,17 +49,22 @@ class KnobDriver(Driver[Knob]):
             return path
         return None
 
-    def _set(self, path: str, value: int, foreign_bits: int) -> None:
-        actual = int(self.host.read(path))
-        if (wanted := actual & foreign_bits | value) != actual:
+    def _read(self, path: str) -> str:
+        """A file of choices has the present one in brackets."""
+        return self.host.read(path).rpartition("[")[2].partition("]")[0]
+
+    def _set(self, path: str, value: str | int, foreign_bits: int) -> None:
+        actual = self._read(path)
+        wanted = str(int(actual) & foreign_bits | int(value) if foreign_bits else value)
+        if wanted != actual:
             self.host.write(path, wanted)
 
 
 def _lacking(knob: Knob) -> str:
-    return f"this kernel has no {' or '.join(knob.paths)}; for {knob.reason}, give no value"
+    return f"this kernel has no {' or '.join(knob.paths)}; leave the option empty"
 
 
-class MaskDriver(Driver[CpuMask]):
+class MaskDriver(ValueDriver[CpuMask]):
     name = "masks"
     handles = (CpuMask,)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host.drivers.base import Context, Driver, Finding
+from tuned_epyc.host.drivers.base import Context, Finding, ValueDriver
 from tuned_epyc.machine import memory
 from tuned_epyc.machine.tree import NODE_FOLDER
 from tuned_epyc.policy.hugepages import LEAST_KEPT_FREE
@@ -15,6 +15,8 @@ from tuned_epyc.policy.values import format_size
 
 # For all pools together. TuneD's clients wait 40 s for a call, and systemd 90 s for its start.
 SECONDS = 25
+# What is left goes on in rounds, since verify, rollback and hotplug wait for each.
+SECONDS_A_ROUND = 2
 COMPACTIONS = 3
 # A write blocks until it is done. Steps keep the deadline and the headroom in sight.
 STEP_BYTES = 4 << 30
@@ -27,13 +29,13 @@ def by_pool(originals: Mapping[str, int]) -> dict[tuple[int, int], int]:
     return {(int(key.split()[0]), int(key.split()[1])): n for key, n in originals.items()}
 
 
-class HugepageDriver(Driver[Hugepages]):
+class HugepageDriver(ValueDriver[Hugepages]):
     name = "hugepages"
     handles = (Hugepages,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._deadline = time.monotonic() + SECONDS
+        self._deadline = time.monotonic() + (SECONDS_A_ROUND if context.is_update else SECONDS)
         self._has_grown = False
 
     def snapshot(self, setting: Hugepages) -> int:
@@ -48,11 +50,17 @@ class HugepageDriver(Driver[Hugepages]):
         self._resize(setting.node, setting.size, setting.count, setting.keep_free)
         if (finding := self.check(setting)).passes:
             return
-        if time.monotonic() < self._deadline or not self._has_grown:
+        if self._has_time() or not self._has_grown:
             self.note(setting.section, finding.cause)
-        else:
-            self.context.ran_out_of_time = True
+            return
+        self.context.is_reserving = True
+        if not self.context.is_update:
             self.note(setting.section, f"{self._progress(setting)} so far; reserving goes on")
+
+    def _has_time(self) -> bool:
+        """A round lasts until it gains a page or gives up: one compaction can outlast it."""
+        is_fruitless_round = self.context.is_update and not self._has_grown
+        return is_fruitless_round or time.monotonic() < self._deadline
 
     def release(self, kept: Sequence[Hugepages]) -> None:
         """Every node gives up its free pages first.
@@ -87,7 +95,7 @@ class HugepageDriver(Driver[Hugepages]):
 
     def _resize(self, node: int, size: int, target: int, keep_free: int) -> None:
         compactions = 0
-        while (count := self._count(node, size)) < target and time.monotonic() < self._deadline:
+        while (count := self._count(node, size)) < target and self._has_time():
             # Surplus pages turn persistent at no cost.
             surplus = memory.pool_count(self.host, node, size, "surplus")
             spare = max(0, memory.available(self.host).get(node, 0) - keep_free) // size + surplus

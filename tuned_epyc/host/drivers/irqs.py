@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import Any
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
+from tuned_epyc.host.drivers.base import Context, Finding, State, ValueDriver
 from tuned_epyc.host.drivers.files import MaskDriver
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.devices import PLATFORM, affinity_file, read_irqs
 from tuned_epyc.machine.model import Irq
 from tuned_epyc.machine.source import read_machine
 from tuned_epyc.machine.tree import NODE_FOLDER
@@ -25,7 +26,7 @@ from tuned_epyc.policy.settings import Route
 _INTERRUPTS_TO_MOVE = 64
 
 
-class IrqDriver(Driver[Route]):
+class IrqDriver(ValueDriver[Route]):
     name = "irqs"
     handles = (Route,)
 
@@ -66,14 +67,13 @@ class IrqDriver(Driver[Route]):
     def stale(self, kept: Sequence[Route]) -> dict[str, Any]:
         """While we route, an IRQ whose link is down keeps its place and its original."""
         stale = super().stale(kept)
-        idle = {key for key, irq in self._irqs.items() if not irq.name} if stale and kept else ()
+        idle = {key for key in stale if kept and (irq := self._find(key)) and not irq.name}
         return {key: original for key, original in stale.items() if key not in idle}
 
     def restore(self, key: str, original: str) -> None:
-        if not (irq := self._irqs.get(key)) or irq.managed:
+        if not (irq := self._find(key)) or irq.managed:
             return
-        cpus = cpuset.parse(original)
-        cpus = cpus if cpus & self.context.online else self.context.online
+        cpus = self.context.restorable(original)
         try:
             if self._requested(irq.number) != cpus:
                 self._set(irq.number, cpus)
@@ -113,6 +113,13 @@ class IrqDriver(Driver[Route]):
             self._overflow[cpu] += 1
             cpus = frozenset([cpu])
 
+    def _find(self, key: str) -> Irq | None:
+        """A line of no PCI device is named for its handlers, which change. Its pin does not."""
+        if key in self._irqs or not key.startswith(PLATFORM):
+            return self._irqs.get(key)
+        pin = key.rpartition(" ")[2]
+        return next((irq for irq in read_irqs(self.host, [int(pin)]) if irq.vector == pin), None)
+
     def _is_fixed(self, irq: int, refusal: OSError) -> bool:
         """The kernel lets the file be opened, and refuses the write. A security policy does not.
 
@@ -123,10 +130,10 @@ class IrqDriver(Driver[Route]):
         return refusal.errno in (errno.EIO, errno.EPERM) and refusal.filename is None
 
     def _set(self, irq: int, cpus: CpuSet) -> None:
-        self.host.write(f"/proc/irq/{irq}/smp_affinity_list", pack(cpus))
+        self.host.write(affinity_file(irq), pack(cpus))
 
     def _requested(self, irq: int) -> CpuSet:
-        return cpuset.parse(self.host.read(f"/proc/irq/{irq}/smp_affinity_list"))
+        return cpuset.parse(self.host.read(affinity_file(irq)))
 
     def _strays(self, route: Route) -> CpuSet:
         return self.host.cpus(f"/proc/irq/{route.irq}/effective_affinity_list") - route.cpus

@@ -49,8 +49,7 @@ class KernelThreadDriver(Driver[KernelThreads]):
 
     def restore(self, key: str, original: str) -> None:
         if task := tasks.find(self.host, key):
-            cpus = cpuset.parse(original)
-            self._set(task, cpus if cpus & self.context.online else self.context.online)
+            self._set(task, self.context.restorable(original))
 
     def check(self, setting: KernelThreads) -> Finding:
         threads = self._threads(tasks.kernel_thread_ids(self.host))
@@ -65,7 +64,7 @@ class KernelThreadDriver(Driver[KernelThreads]):
         )
 
     def _is_newborn(self, task: Task, cpus: CpuSet) -> bool:
-        """The kernel starts a thread on every CPU, or on a whole node. The watcher moves it."""
+        """The kernel starts a thread on every CPU, or on a whole node, until the daemon's poll."""
         if not self.originals or task.key in self.originals:
             return False
         nodes = self.host.numbered(NODE_FOLDER, "node")

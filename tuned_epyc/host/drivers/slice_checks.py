@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 from itertools import islice
 
 from tuned_epyc.errors import some
-from tuned_epyc.host import cgroups, partition, tenants
+from tuned_epyc.host import cpuset_partition, tenants
 from tuned_epyc.host.cgroups import folder_of
 from tuned_epyc.host.drivers.base import Context, Finding
 from tuned_epyc.host.system import Host
@@ -37,7 +37,11 @@ def check_confinement(
     host: Host, setting: CpuSetting, limits: Mapping[str, CpuSet], pools: Container[str]
 ) -> Finding:
     """limits has the CPUs that each unit outside the pools should have."""
-    causes = [*partition.faults(host), *_limit_faults(host, limits), *_stray_slices(host, pools)]
+    causes = [
+        *cpuset_partition.faults(host),
+        *_limit_faults(host, limits),
+        *_stray_slices(host, pools),
+    ]
     if intruders := list(islice(tenants.outsiders(host, setting.cpus), _MOST_INTRUDERS)):
         causes.append(f"on pool CPUs: {some(intruders, 4)}")
     actual = "not confined" if causes else pack(setting.cpus)
@@ -52,7 +56,5 @@ def _limit_faults(host: Host, limits: Mapping[str, CpuSet]) -> Iterator[str]:
 
 
 def _stray_slices(host: Host, pools: Container[str]) -> Iterator[str]:
-    """A misspelt Slice=, or a pool that was removed, has the CPUs of every pool."""
-    for name in cgroups.slices(host, cgroups.POOLS):
-        if name not in pools and cgroups.is_populated(host, folder_of(name)):
-            yield f"{name} is no pool, but runs on the pools' CPUs: mend its services' Slice="
+    for name in tenants.strays(host, pools):
+        yield f"{name} is no pool, but runs on the pools' CPUs: mend its services' Slice="

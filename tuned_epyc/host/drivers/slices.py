@@ -7,11 +7,11 @@ A cpuset partition, where the kernel's is safe, also holds new slices and the ro
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tuned_epyc.errors import some
-from tuned_epyc.host import cgroups, partition, pins, tenants
+from tuned_epyc.errors import HostError, some
+from tuned_epyc.host import cgroups, cpuset_partition, pins, tenants
 from tuned_epyc.host.cgroups import POOLS, folder_of
 from tuned_epyc.host.drivers.base import Driver, Finding
 from tuned_epyc.host.drivers.slice_checks import check_confinement, check_slice
@@ -19,7 +19,7 @@ from tuned_epyc.host.systemd import kind_of
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
 from tuned_epyc.machine.tree import CPU_FOLDER, NODE_FOLDER
-from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, CpuSetting, Slice
+from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, CpuSetting, Slice, is_pool_slice
 
 # These get their limit even before they exist.
 _USUAL_UNITS = ("init.scope", "system.slice", "user.slice", "machine.slice")
@@ -38,14 +38,15 @@ class _Limit(NamedTuple):
 
 
 def _is_ours(unit: str) -> bool:
-    return unit == POOLS_SLICE or unit.startswith("epyc-")
+    return unit == POOLS_SLICE or is_pool_slice(unit)
 
 
 class SliceDriver(Driver[CpuSetting]):
-    """Takes all its settings at once. The journal has the limits that other units had."""
+    """The journal has our slices, and the CPUs that each other unit was allowed before."""
 
     name = "slices"
     handles = (Slice, Confinement)
+    needs_all_settings = True
 
     def apply(self, settings: Sequence[CpuSetting]) -> list[CpuSetting]:
         if settings:
@@ -58,7 +59,11 @@ class SliceDriver(Driver[CpuSetting]):
         limits = {s.name: _Limit(s.cpus, s.nodes) for s in settings if isinstance(s, Slice)}
         pools = list(limits)
         others = self._other_units() if confinement else []
-        new = {unit: systemd.allowed(unit) for unit in others if unit not in self.originals}
+        new = {
+            unit: {"cpus": systemd.allowed(unit, "cpus")}
+            for unit in others
+            if unit not in self.originals
+        }
         self.journal.remember(self.name, {**dict.fromkeys(pools), **new})
         if confinement:
             limits.update({unit: self._outside_limit(unit, confinement) for unit in others})
@@ -74,8 +79,8 @@ class SliceDriver(Driver[CpuSetting]):
             if holds:
                 return
             self._set_limits(settings[0].section, limits, pools)
-            if confinement and partition.is_missing(self.host):
-                partition.make(self.host)
+            if confinement and cpuset_partition.is_needed(self.host):
+                cpuset_partition.make(self.host)
         for finding in map(self.check, settings):
             if not finding.passes:
                 self.note(finding.setting.section, f"{finding.setting.label}: {finding.cause}")
@@ -108,7 +113,7 @@ class SliceDriver(Driver[CpuSetting]):
         confinement = _confinement(kept)
         stale = [unit for unit in self.stale(kept) if _is_ours(unit) or not confinement]
         pool_cpus = next((s.cpus for s in kept if s.name == POOLS_SLICE), None)
-        must_dissolve = partition.exists(self.host) and (
+        must_dissolve = cpuset_partition.exists(self.host) and (
             not confinement or self.host.cpus(f"{POOLS}/cpuset.cpus") != pool_cpus
         )
         if not self.originals or not (stale or must_dissolve):
@@ -116,7 +121,7 @@ class SliceDriver(Driver[CpuSetting]):
         with self.attempt("rollback", "undo the slices"):
             with pins.kept(self.host, self.journal):
                 if must_dissolve:
-                    partition.dissolve(self.host)
+                    cpuset_partition.dissolve(self.host)
                 self._lift_limits(stale)
                 self._retire([unit for unit in stale if _is_ours(unit)])
             if not kept:
@@ -124,17 +129,30 @@ class SliceDriver(Driver[CpuSetting]):
             self.journal.forget(self.name, stale)
 
     def _lift_limits(self, units: list[str]) -> None:
-        systemd, pools_stay = self.context.systemd, POOLS_SLICE not in units
+        systemd = self.context.systemd
         for unit in units:
             systemd.remove_drop_in(unit)
-        systemd.reload_if_needed()
+        try:
+            systemd.reload_if_needed()
+        except HostError:
+            # As when /run is full. The CPUs come back all the same, and the journal stays.
+            self._widen(units, lambda unit, kind: (self.originals.get(unit) or {}).get(kind, ""))
+            raise
+        self._widen(units, systemd.allowed)
+
+    def _widen(self, units: list[str], allowed: Callable[[str, str], str]) -> None:
+        pools_stay = POOLS_SLICE not in units
         strays = [] if pools_stay else cgroups.slices(self.host, POOLS)
         for unit in sorted({*units, *strays}, key=folder_of):
-            if self.host.get(f"{folder_of(unit)}/cpuset.cpus"):
-                own = systemd.allowed(unit)
-                if _is_ours(unit) and pools_stay:  # No wider than its parent.
-                    own["cpus"] = self.host.get(f"{POOLS}/cpuset.cpus")
-                self._set_cpuset(unit, **own)
+            if not self.host.get(f"{folder_of(unit)}/cpuset.cpus"):
+                continue
+            if not _is_ours(unit):
+                self._set_cpuset(unit, cpus=allowed(unit, "cpus"))
+            else:  # No wider than its parent.
+                cpus = (
+                    self.host.get(f"{POOLS}/cpuset.cpus") if pools_stay else allowed(unit, "cpus")
+                )
+                self._set_cpuset(unit, cpus=cpus, mems=allowed(unit, "mems"))
 
     def check(self, setting: CpuSetting) -> Finding:
         if isinstance(setting, Slice):
@@ -149,7 +167,7 @@ class SliceDriver(Driver[CpuSetting]):
         return sorted(unit for unit in units if not _is_ours(unit) and not unit.startswith("_"))
 
     def _outside_limit(self, unit: str, confinement: CpuSetting) -> _Limit:
-        """An administrator's narrower limit still counts."""
+        """A narrower limit that the unit had before the confinement still counts."""
         own = cpuset.parse(self.originals[unit]["cpus"])
         return _Limit(own & confinement.cpus or confinement.cpus)
 

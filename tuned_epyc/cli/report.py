@@ -1,19 +1,14 @@
-"""tuned-epyc plan and status: the same findings, before an apply and after it."""
+"""A plan and its findings, as text and as JSON."""
 
 from __future__ import annotations
 
-import os
-from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tuned_epyc.cli import output, picture, planning, subject
 from tuned_epyc.cli.output import BOLD, CYAN, GREEN, RED, YELLOW, paint, wrap
-from tuned_epyc.errors import HostError, InactiveError, counted, some
-from tuned_epyc.host import journal, tuner
+from tuned_epyc.errors import counted, some
 from tuned_epyc.host.drivers.base import Finding, State
-from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import pack, union
 from tuned_epyc.policy.plan import Plan
 from tuned_epyc.policy.settings import Hugepages, Route, Setting
@@ -22,53 +17,24 @@ from tuned_epyc.policy.values import format_size
 _COLOURS = {State.OK: GREEN, State.DRIFT: RED, State.FIXED: CYAN}
 
 
-def plan(arguments: Namespace) -> int:
-    machine = subject.machine_of(arguments)
-    planned = planning.make_plan(arguments, arguments.profile, machine)
-    if arguments.machine:
-        findings = [Finding(setting, State.UNREADABLE, "") for setting in planned.settings]
-        dropped = []
-    else:
-        findings = tuner.check(Host(), planned.settings)
-        active, keys = subject.active_plan(), {setting.key for setting in planned.settings}
-        dropped = [s.label for s in (active.settings if active else ()) if s.key not in keys]
-    if arguments.json:
-        output.print_json({**_document(planned, findings), "restored": dropped})
-    else:
-        print(
-            picture.draw(machine, planned.layout.roles if planned.layout.pools else {}), end="\n\n"
-        )
-        print(_heading(planned))
-        for group in _grouped(findings, None if arguments.all else _by_device):
-            print(_change(group))
-        if dropped:
-            print(wrap(some(dropped), _lead("restore"), YELLOW))
-        _print_remarks(planned)
-    return 1 if planned.problems else 0
+def print_changes(
+    plan: Plan, findings: Sequence[Finding], restored: list[str], *, each: bool
+) -> None:
+    print(_heading(plan))
+    for group in _grouped(findings, None if each else _by_device):
+        print(_change(group))
+    if restored:
+        print(wrap(some(restored), _lead("restore"), YELLOW))
+    _print_remarks(plan)
 
 
-def status(arguments: Namespace) -> int:
-    host, active = Host(), subject.active_plan()
-    if not active:
-        if host.exists(journal.JOURNAL):
-            raise HostError("an apply or a rollback did not finish; run tuned-epyc restore")
-        raise InactiveError
-    findings = tuner.check(host, active.settings)
-    # What root cannot read, verify cannot either.
-    excused = State.UNREADABLE if os.geteuid() else None
-    failing = [f for f in findings if not f.passes and f.state is not excused]
-    if arguments.json:
-        output.print_json(
-            {**_document(active, findings), "ok": not failing and not active.problems}
-        )
-    else:
-        print(_heading(active))
-        for group in _grouped(findings, None if arguments.all else _by_kind):
-            finding = group[0]
-            text = _summary(group) if finding.passes else str(finding)
-            print(wrap(text, _lead(finding.state.value), _COLOURS.get(finding.state, YELLOW)))
-        _print_remarks(active)
-    return 1 if failing or active.problems else 0
+def print_states(plan: Plan, findings: Sequence[Finding], *, each: bool) -> None:
+    print(_heading(plan))
+    for group in _grouped(findings, None if each else _by_kind):
+        finding = group[0]
+        text = _summary(group) if finding.passes else str(finding)
+        print(wrap(text, _lead(finding.state.value), _COLOURS.get(finding.state, YELLOW)))
+    _print_remarks(plan)
 
 
 def _lead(word: str) -> str:
@@ -147,7 +113,7 @@ def _change(group: Sequence[Finding]) -> str:
     return wrap(f"{_label(group)}: {change} ({first.setting.reason})", _lead("set"), YELLOW)
 
 
-def _document(plan: Plan, findings: Sequence[Finding]) -> dict[str, object]:
+def document(plan: Plan, findings: Sequence[Finding]) -> dict[str, object]:
     layout = plan.layout
     return {
         "profile": plan.profile,

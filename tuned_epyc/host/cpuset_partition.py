@@ -9,6 +9,7 @@ from tuned_epyc.errors import some
 from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.cgroups import POOLS, ROOT
 from tuned_epyc.host.system import Host
+from tuned_epyc.machine.devices import affinity_file
 from tuned_epyc.policy.settings import POOLS_SLICE
 
 _STATE = f"{POOLS}/cpuset.cpus.partition"
@@ -19,8 +20,8 @@ def exists(host: Host) -> bool:
     return host.get(_STATE) not in ("", "member")
 
 
-def is_missing(host: Host) -> bool:
-    """Linux 5.10 moves per-CPU kernel threads out of a partition, so there none is wanted."""
+def is_needed(host: Host) -> bool:
+    """Where none is in force. Never on Linux 5.10, which moves per-CPU threads out of one."""
     is_safe = cgroups.keeps_pins(host) or host.kernel_is_at_least(6, 1)
     return is_safe and host.get(_STATE) != "root"
 
@@ -36,7 +37,7 @@ def dissolve(host: Host) -> None:
 
 
 def faults(host: Host) -> Iterator[str]:
-    if is_missing(host):
+    if is_needed(host):
         pool_cpus = host.cpus(f"{POOLS}/cpuset.cpus")
         others = (name for name in cgroups.children(host, ROOT) if name != POOLS_SLICE)
         rivals = [name for name in others if host.cpus(f"{ROOT}/{name}/cpuset.cpus") & pool_cpus]
@@ -48,6 +49,5 @@ def _change(host: Host, state: str) -> None:
     """The kernel then gives each IRQ's thread all CPUs. Setting the IRQ again calls it back."""
     host.write(_STATE, state)
     for irq in tasks.threaded_irqs(host):
-        path = f"/proc/irq/{irq}/smp_affinity_list"
         with contextlib.suppress(OSError):  # The kernel manages it, or it has gone.
-            host.write(path, host.read(path))
+            host.write(affinity_file(irq), host.read(affinity_file(irq)))
