@@ -33,8 +33,9 @@ def main():
         server.run("for nic in /sys/class/net/en*; do ip link set ${nic##*/} up; done")
         show(server, f"dpkg -i {server.upload(PACKAGE)}")
         show(server, f"echo epyc_hugepages_per_node=64 >>{VARIABLES}")
+        show(server, f"echo epyc_isolation=steer >>{VARIABLES}")
         show(server, "tuned-epyc plan epyc-hpc")
-        parts = "knobs", "pages", "irqs", "irqbalance"
+        parts = "knobs", "pages", "irqs", "slices", "irqbalance"
         before = server.state(*parts)
         for command in ("tuned-adm profile epyc-hpc", "tuned-adm verify", "tuned-epyc status"):
             show(server, command)

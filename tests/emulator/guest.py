@@ -76,6 +76,16 @@ class Guest:
         self._monitor_call("device_add", driver="nvme", drive="null", serial="1", bus="spare1")
         self.run("timeout 60 sh -c 'until [ -e /sys/block/nvme0n1 ]; do sleep 0.2; done'")
 
+    def plug_console(self):
+        """Returns the host's end of /dev/hvc0."""
+        address = {"type": "unix", "data": {"path": str(self._work / "terminal")}}
+        backend = {"type": "socket", "data": {"addr": address, "server": True, "wait": False}}
+        self._monitor_call("chardev-add", id="terminal", backend=backend)
+        link = self._connect("terminal")
+        self._monitor_call("device_add", driver="virtconsole", chardev="terminal")
+        self.run("timeout 60 sh -c 'until stty -F /dev/hvc0; do sleep 0.2; done'")
+        return link
+
     def cold_boot(self, kernel_arguments=""):
         self.run("sync")
         self._kill()
@@ -115,7 +125,8 @@ class Guest:
         command += ["-device", "virtserialport,chardev=agent,name=agent"]
         with open(work / "stderr", "w") as stderr:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=stderr)
-        self._agent, self._monitor = self._connect("agent"), self._connect("monitor")
+        with self._connect("agent") as agent, self._connect("monitor") as monitor:
+            self._agent, self._monitor = agent.makefile("rwb"), monitor.makefile("rwb")
         self._monitor.readline()
         self._monitor_call("qmp_capabilities")
         if saved:
@@ -134,7 +145,7 @@ class Guest:
             with socket.socket(socket.AF_UNIX) as link:
                 if link.connect_ex(str(self._work / name)) == 0:
                     link.settimeout(TIMEOUT)
-                    return link.makefile("rwb")
+                    return link.dup()
             time.sleep(0.02)
         raise RuntimeError((self._work / "stderr").read_text())
 
