@@ -163,6 +163,19 @@ def test_rollback_kills_nothing_and_keeps_pins(quiet_server):
     assert [server.cpus_of(pid) for pid in (pooled, worker)] == [FEED, [14]]
 
 
+@pytest.mark.sampled("trixie")
+def test_a_pool_that_was_in_use_comes_back_after_a_stock_profile(server):
+    server.activate("epyc-latency")
+    pooled = server.service("pooled", Slice="epyc-isolated.slice")
+    server.profile("virtual-guest")
+    assert server.cpus_of(pooled) == ALL
+    server.activate("epyc-latency")
+    server.service("later")
+    server.run("systemctl daemon-reload")
+    server.verify()
+    assert server.cpus_of(pooled) == [4, 5, 6, 7, 12, 13, 14, 15]
+
+
 @pytest.mark.sampled("bullseye")
 def test_pools_change_under_running_services(server):
     server.child("epyc-latency", "[epyc_partition]\npool.a=l3:1\npool.gone=l3:3")

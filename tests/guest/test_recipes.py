@@ -26,9 +26,13 @@ def test_a_kvm_host(trixie):
         "cat /proc/$(cat /run/libvirt/qemu/db.pid)/numa_maps"
     )
     trixie.run("virsh autostart db; systemctl enable libvirtd")
-    assert "libvirt-order" not in trixie.attempt("tuned-epyc doctor").output
+    assert "libvirt-" not in trixie.attempt("tuned-epyc doctor").output
     trixie.run("rm -r /etc/systemd/system/libvirtd.service.d; systemctl daemon-reload")
     assert "libvirt-order: at a boot, db may start" in trixie.attempt("tuned-epyc doctor").output
+    trixie.run("echo epyc_isolation=confine >>/etc/tuned/epyc-virtual-host-variables.conf")
+    assert "unapplied" in [finding["id"] for finding in trixie.json("doctor")["findings"]]
+    assert "(VMs and containers: db)" in trixie.profile("epyc-virtual-host")
+    assert "libvirt-confined: the VM db" in trixie.attempt("tuned-epyc doctor").output
 
 
 def test_a_service_beside_its_nic(trixie):

@@ -53,6 +53,7 @@ class FakeHost(Host):
                 "/proc/irq/default_smp_affinity": mask(machine.cpus),
                 "/sys/devices/virtual/workqueue/cpumask": mask(machine.cpus),
                 f"{CGROUPS}/cgroup.controllers": "cpuset memory",
+                f"{CGROUPS}/cgroup.subtree_control": "",
                 f"{UNITS}/other.service": "",
             }
         )
@@ -195,7 +196,9 @@ class FakeHost(Host):
     def _settle_cgroups(self):
         pools = f"{CGROUPS}/epyc.slice"
         if self.exists(pools) and not self.exists(f"{pools}/cpuset.cpus.partition"):
-            self.put({f"{pools}/cpuset.cpus.partition": "member"})
+            self.put(
+                {f"{pools}/cpuset.cpus.partition": "member", f"{pools}/cgroup.subtree_control": ""}
+            )
         is_partition = self.get(f"{pools}/cpuset.cpus.partition") == "root"
         taken = self.cpus(f"{pools}/cpuset.cpus") if is_partition else frozenset()
         for folder in self._cgroups():

@@ -95,3 +95,29 @@ def test_platforms(make_host, examine, golden, name, machine):
     host = make_host(machine)
     host.put({"/proc/cpuinfo": host.read("/proc/cpuinfo") + "\nflags\t: fpu hypervisor"})
     golden(f"doctor-{name}", examine(host, text=True))
+
+
+@pytest.mark.parametrize(
+    ("edit", "found"),
+    [("# nothing", []), ("epyc_isolation=steer", ["unapplied"]), ("epyc_ksm=maybe", ["refused"])],
+)
+def test_an_edit_that_was_not_applied(daemon, host, etc, command, monkeypatch, edit, found):
+    monkeypatch.setattr("os.geteuid", lambda: 0)
+    monkeypatch.setattr(exam.time, "sleep", lambda _: None)
+    daemon.start(daemon.load("epyc-throughput"))
+    (etc / "epyc-throughput-variables.conf").write_text(edit)
+    report = json.loads(command("doctor", "--json", status=len(found)))
+    assert [finding["id"] for finding in report["findings"]] == found
+
+
+def test_drift(host, examine):
+    later = {"/proc/sys/vm/zone_reclaim_mode": 1}
+    assert examine(host, later=later) == ["drift"]
+
+
+@pytest.mark.parametrize(("mounted", "found"), [("2M", ["libvirt-mount"]), ("1024M", [])])
+def test_libvirt_needs_a_mount_for_each_page_size(host, examine, etc, mounted, found):
+    (etc / "epyc-virtual-host-variables.conf").write_text("epyc_hugepages_per_node=1")
+    mounts = f"hugetlbfs /dev/hugepages hugetlbfs rw,relatime,pagesize={mounted} 0 0"
+    host.put({"/proc/mounts": mounts, "/etc/libvirt/qemu/networks/default.xml": ""})
+    assert examine(host) == found

@@ -142,3 +142,10 @@ def test_boot_arguments_are_packed():
 def test_boot_arguments_never_ask_for_what_would_starve_a_node():
     planned = partition("boot=on\n[epyc_hugepages]\nsize=1G\nper_node=63", machines.epyc())
     assert "hugepages" not in planned.of(BootArguments)[0].wanted
+
+
+def test_housekeeping_without_isolation_is_said():
+    def notes(selector):
+        return plan(f"[epyc_partition]\nhousekeeping={selector}", machines.epyc()).notes
+
+    assert "sets no CPU aside" in str(notes("core:0")) and not notes("auto-l3")

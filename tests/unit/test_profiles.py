@@ -175,6 +175,15 @@ def test_cpuinfo_regex_follows_the_planned_machine(command, etc, tmp_path, patte
     assert ("2M pages" in command("plan", "mine", "--machine", tree)) == planned
 
 
+def test_a_section_without_its_type_fails_verify(daemon, etc, host, command):
+    child(etc, "[nic]\nmatch=eth0\n[someone_elses]\nspeed=9")
+    message = "[nic] names no plugin, so it is skipped; add type=epyc_irq to it"
+    assert message in " ".join(command("plan", "mine", status=1).split())
+    daemon.start(daemon.load("mine"))
+    [said] = daemon.said
+    assert message in said and not daemon.verify()
+
+
 def test_a_crash_in_planning_fails_verify(daemon, host):
     host.put({"/sys/devices/system/node/node0/distance": "far"})
     daemon.start(daemon.load("epyc-hpc"))

@@ -184,6 +184,8 @@ def test_other_domains_keep_their_cpus_and_pages(make_host, place, command):
     host.put({"/etc/libvirt/qemu/db.xml": EXISTING.replace("<locked/>", backing)})
     assert pins(place("--vcpus", 2, "--memory", "2G", "--cpus", "numa:0 ~core:0")[0]) == [2, 10]
     assert place("--vcpus", 2, "--memory", "3G")[0].find("numatune/memory").get("nodeset") == "1"
+    odd = command("vm", "--vcpus", 2, "--memory", "512M", status=2)
+    assert "512M is no whole number of 1G pages" in odd
     refusal = command("vm", "--vcpus", 2, "--memory", "9G", status=2)
     assert (
         "node 0: 2 cores (2-3,10-11), 2G in 1G pages; node 1: 3 cores (5-7,13-15), 6G in 1G pages"
@@ -204,6 +206,7 @@ def test_a_name_stays_text(place, host):
         ("--vcpus 2", "give --vcpus and --memory"),
         ("--vcpus 2 --memory 1G --count 7", "vm7: 2 vCPUs (1 core) with 1G do not fit"),
         ("--into /dev/null", "not well-formed"),
+        ("--into web1", "there is no file 'web1'; write one with virsh dumpxml"),
     ],
 )
 def test_refusals(host, command, words, message):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from functools import partial
+from itertools import chain
 
 from tuned_epyc.cli import output, subject
 from tuned_epyc.cli.output import BOLD, RED, YELLOW, paint, wrap
-from tuned_epyc.errors import EpycError, some
-from tuned_epyc.host.doctor import competitors, platform, workload
+from tuned_epyc.errors import EpycError, InputError, some
+from tuned_epyc.host import tuner
+from tuned_epyc.host.doctor import competitors, platform, tuning, vms, workload
 from tuned_epyc.host.doctor.exam import Advice, Exam
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.source import read_machine
 from tuned_epyc.plugins import locate
-from tuned_epyc.policy import values
+from tuned_epyc.policy import planner, values
 
 MAX_SECONDS = 3600
 
@@ -25,13 +28,7 @@ def doctor(arguments: Namespace) -> int:
     host = Host()
     exam = Exam(host, read_machine(host), subject.active_plan(), {}, seconds)
     if exam.plan:
-        try:
-            locate.make_importable()
-            from tuned_epyc.plugins import loader
-
-            exam.cpu_options = loader.stock_options(exam.plan.profile, "cpu")
-        except EpycError as error:
-            exam.unread.append(f"the profile ({error})")
+        _read_profile(exam, exam.plan.profile)
     findings = examine(exam)
     if arguments.json:
         output.print_json({"findings": [f._asdict() for f in findings], "unread": exam.unread})
@@ -40,9 +37,28 @@ def doctor(arguments: Namespace) -> int:
     return 1 if findings else 0
 
 
+def _read_profile(exam: Exam, profile: str) -> None:
+    try:
+        locate.make_importable()
+        from tuned_epyc.plugins import loader
+
+        exam.cpu_options = loader.stock_options(profile, "cpu")
+        sections = loader.load_sections(profile, exam.machine)
+        exam.saved = planner.make_plan(
+            profile, sections, exam.machine, tuner.gather_facts(exam.host)
+        )
+    except EpycError as error:
+        # An ordinary user may just be unable to read it.
+        if isinstance(error, InputError) and os.geteuid() == 0:
+            exam.saved = error
+        else:
+            exam.unread.append(f"the profile ({error})")
+
+
 def examine(exam: Exam) -> list[Advice]:
     findings: list[Advice] = []
-    for check in (*competitors.CHECKS, *platform.CHECKS, *workload.CHECKS):
+    topics = competitors.CHECKS, vms.CHECKS, platform.CHECKS, workload.CHECKS, tuning.CHECKS
+    for check in chain(*topics):
         try:
             findings += check(exam)
         except (OSError, EpycError) as error:

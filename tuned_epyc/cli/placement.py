@@ -25,13 +25,18 @@ def vm(arguments: Namespace) -> int:
     reserved = hugepages.reserved(machine, plan if arguments.profile else None)
     placer = _placer(arguments, machine, plan, reserved, domains[0].findtext("name", "").strip())
     sizes = [] if arguments.no_hugepages else sorted({size for _, size in reserved}, reverse=True)
+    if sizes and size % min(sizes):
+        raise FitError(
+            f"{values.format_size(size)} is no whole number of {values.format_size(min(sizes))} "
+            "pages; choose another --memory, or use --no-hugepages"
+        )
     results = []
     for domain in domains:
         name = domain.findtext("name", "").strip()
         try:
             placement = placer.place(vcpus, size, sizes or [guests.ORDINARY])
         except FitError as error:
-            other = ", or use --no-hugepages for memory that is not in whole pages" if sizes else ""
+            other = ", or use --no-hugepages" if sizes else ""
             raise FitError(f"{name}: {error}. Ask for less, widen --cpus{other}") from None
         domainxml.merge(domain, placement, machine)
         results.append((name, placement, xmlfile.render(domain)))

@@ -21,7 +21,7 @@ from tuned_epyc.policy.plan import Facts, Plan
 
 def make_plan(arguments: Namespace, profiles: Sequence[str], machine: Machine) -> Plan:
     locate.make_importable()
-    from tuned_epyc.plugins import functions, loader
+    from tuned_epyc.plugins import loader
 
     names, folders = [], list(arguments.profile_dir)
     for profile in profiles:
@@ -32,13 +32,8 @@ def make_plan(arguments: Namespace, profiles: Sequence[str], machine: Machine) -
         raise InputError(f"--variables {quote(arguments.variables)}: there is no such file")
     name = " ".join(names)
     cpuinfo = machine.processor.cpuinfo if arguments.machine else ""
-    token = functions.planned_machine.set(machine)
-    try:
-        sections = loader.load_sections(
-            name, folders, arguments.variables, _overrides(arguments.set), cpuinfo
-        )
-    finally:
-        functions.planned_machine.reset(token)
+    overrides = _overrides(arguments.set)
+    sections = loader.load_sections(name, machine, folders, arguments.variables, overrides, cpuinfo)
     if not sections:
         raise InputError(
             f"{name} has no epyc sections; choose an epyc-* profile, or a child of one"

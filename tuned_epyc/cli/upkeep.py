@@ -44,6 +44,7 @@ def restore(arguments: Namespace) -> int:
         print(f"tuned-epyc: {failure}", file=sys.stderr)
     if not failures:
         print("Restored what the epyc plugins had changed.")
+        print("If TuneD still has their profile, choose it again, or leave it with tuned-adm off.")
     return 1 if failures else 0
 
 

@@ -22,6 +22,9 @@ def read_domain(path: str) -> Element:
         if domain is None or domain.tag != "domain":
             raise InputError("it is no libvirt domain; write one with virsh dumpxml")
         domainxml.claim_of(domain)
+    except FileNotFoundError:
+        advice = "write one with virsh dumpxml --inactive --security-info NAME"
+        raise InputError(f"there is no file {quote(path)}; {advice}") from None
     except InputError as error:
         raise InputError(f"cannot read the domain {quote(path)}: {error}") from None
     return domain
@@ -40,5 +43,17 @@ def claims(tree: Tree) -> list[Claim]:
     return list(found.values())
 
 
+def is_installed(tree: Tree) -> bool:
+    return tree.exists(_DEFINED)
+
+
+def running(tree: Tree) -> list[str]:
+    return _names(tree, _RUNNING)
+
+
 def autostarted(tree: Tree) -> list[str]:
-    return [name.removesuffix(".xml") for name in tree.entries(f"{_DEFINED}/autostart")]
+    return _names(tree, f"{_DEFINED}/autostart")
+
+
+def _names(tree: Tree, folder: str) -> list[str]:
+    return [name.removesuffix(".xml") for name in tree.entries(folder) if name.endswith(".xml")]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
-from tuned_epyc.host import cgroups, tasks
+from tuned_epyc.errors import some
+from tuned_epyc.host import cgroups, libvirt, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import CpuSet, pack
 
@@ -19,9 +20,12 @@ _MANAGERS = {
 
 def managers(host: Host) -> list[str]:
     """Those that hand out CPUs themselves, and are running."""
+    work = dict(_MANAGERS)
+    if vms := libvirt.running(host):
+        work["machine.slice"] += f": {some(vms)}"
     return [
         f"{name} ({what})"
-        for name, what in _MANAGERS.items()
+        for name, what in work.items()
         if cgroups.is_populated(host, f"{cgroups.ROOT}/{name}")
     ]
 

@@ -25,7 +25,8 @@ def load(path: str, *, devices: bool = True) -> Machine:
     except OSError as error:
         reason = f"{error.strerror}; give an lstopo XML file, or a folder with sys/ and proc/"
     except InputError as error:
-        reason = str(error)
+        is_archive = path.endswith((".gz", ".tgz", ".bz2", ".xz", ".zst", ".tar", ".zip"))
+        reason = "unpack it, and give what it holds" if is_archive else str(error)
     except (ValueError, OverflowError) as error:
         reason = f"a number in it is damaged ({error}); make it again"
     raise InputError(f"cannot read the machine {quote(path)}: {reason}")

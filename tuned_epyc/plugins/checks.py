@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Iterable, Mapping
+import pkgutil
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import tuned.plugins
 from tuned import consts
 
 from tuned_epyc.errors import InputError, quote, suggestion
 from tuned_epyc.host import tuner
 from tuned_epyc.host.system import Host
 from tuned_epyc.plugins import callers, loader, variables_file
-from tuned_epyc.plugins.functions import planned_machine
+from tuned_epyc.plugins.loader import planned_machine
 from tuned_epyc.plugins.session import REFUSAL, say
 from tuned_epyc.policy import numa, values, variables
+from tuned_epyc.policy.options import MESSAGE
 from tuned_epyc.policy.planner import POLICIES
 
 
@@ -32,15 +35,17 @@ def run(text: str) -> str:
     load = callers.in_this_thread("tuned.profiles.loader", "load")
     call = callers.in_this_thread("tuned.profiles.variables", "add_from_cfg")
     if load and call:
+        units = [*load["final_profile"].units.values()]
         try:
             if name == "read":
                 variables_file.substitute(call["cfg"])
             else:
                 _check(call["self"].get_env())
-                _check_units(load["final_profile"].units.values())
-                _name_second_owners(load["final_profile"].units.values(), call["self"])
+                _check_units(units)
+                _report_untyped(units)
+                _name_second_owners(units, call["self"])
         except InputError as error:
-            _refuse_or_hold(load["final_profile"].units.values(), str(error))
+            _refuse_or_hold(units, str(error))
     return "ok"
 
 
@@ -79,6 +84,26 @@ def _check_units(units: Iterable[Any]) -> None:
                     f"the {unit.type} plugin does not load ({error}); install tuned-epyc again"
                 )
                 raise InputError(message) from None
+
+
+def _report_untyped(units: Sequence[Any]) -> None:
+    """TuneD takes a section's name for its type, and skips it if there is no such plugin."""
+    known = {module.name for module in pkgutil.iter_modules(tuned.plugins.__path__)}
+    ours = [unit for unit in units if unit.enabled and unit.type in POLICIES]
+    for unit in units:
+        if (
+            not unit.enabled
+            or unit.type in (*POLICIES, "variables")
+            or f"plugin_{unit.type}" in known
+        ):
+            continue
+        stems = {name.partition(".")[0].lower() for name in unit.options}
+        for plugin, policy in POLICIES.items():
+            if ours and stems & {option.name.partition(".")[0] for option in policy.options}:
+                message = (
+                    f"[{unit.name}] names no plugin, so it is skipped; add type={plugin} to it"
+                )
+                ours[0].options[f"{MESSAGE}[{unit.name}]"] = message
 
 
 def _name_second_owners(units: Iterable[Any], defined: Any) -> None:

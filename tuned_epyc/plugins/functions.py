@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from contextvars import ContextVar
 
 from tuned.profiles.exceptions import InvalidProfileException
 from tuned.profiles.functions import base
 
 from tuned_epyc.errors import EpycError, InputError
 from tuned_epyc.machine import cpuset, source
-from tuned_epyc.machine.model import Machine
 from tuned_epyc.plugins import callers
+from tuned_epyc.plugins.loader import planned_machine
 from tuned_epyc.plugins.session import Session, say
 from tuned_epyc.policy import selectors
 from tuned_epyc.policy.plan import Remark
-
-# Set while the command plans. In the daemon it stays unset, and each call reads the host anew.
-planned_machine: ContextVar[Machine | None] = ContextVar("planned_machine", default=None)
 
 
 class EpycFunction(base.Function):  # type: ignore[misc]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,13 @@ from tuned.exceptions import TunedException
 from tuned.profiles.variables import Variables
 
 from tuned_epyc.errors import InputError, quote
+from tuned_epyc.machine.model import Machine
 from tuned_epyc.plugins import locate
 from tuned_epyc.policy.plan import Section
 from tuned_epyc.policy.planner import POLICIES
 
+# Set while the command plans. In the daemon it stays unset, and each call reads the host anew.
+planned_machine: ContextVar[Machine | None] = ContextVar("planned_machine", default=None)
 _DEVICE_OPTIONS = ("devices_udev_regex", "script_pre", "script_post")
 
 
@@ -62,7 +66,9 @@ def _load(names: str, folders: Sequence[str], variables: Variables) -> Any:
     try:
         return loader.load(names.split())
     except TunedException as error:
-        raise InputError(f"cannot load {names}: {' '.join(map(str, error.args))}") from None
+        why = " ".join(map(str, error.args))
+        hint = " Check its name, or add --profile-dir." if "Cannot find profile" in why else ""
+        raise InputError(f"cannot load {names}: {why}{hint}") from None
     except Exception as error:  # noqa: BLE001 - TuneD lets its parsers' errors through.
         raise InputError(f"cannot load {names}: {error}") from None
 
@@ -82,6 +88,7 @@ def stock_options(names: str, plugin: str) -> dict[str, str]:
 
 def load_sections(
     names: str,
+    machine: Machine,
     folders: Sequence[str] = (),
     variables_file: str | None = None,
     overrides: Mapping[str, str] | None = None,
@@ -93,12 +100,15 @@ def load_sections(
         functions.append(ours)
     variables = _Overridden(variables_file, overrides or {})
     search = [str(locate.bundled_profiles()), *locate.profile_folders(), *folders]
-    units = _load(names, search, variables).units.values()
-    started = [unit for unit in units if _is_started(unit, cpuinfo)]
-    started.sort(key=priority_of)
-    for unit in started:
-        unit.options.pop("priority", None)
-    return [section_of(unit, unit.type, unit.devices, variables) for unit in started]
+    token = planned_machine.set(machine)
+    try:
+        units = _load(names, search, variables).units.values()
+        started = sorted((unit for unit in units if _is_started(unit, cpuinfo)), key=priority_of)
+        for unit in started:
+            unit.options.pop("priority", None)
+        return [section_of(unit, unit.type, unit.devices, variables) for unit in started]
+    finally:
+        planned_machine.reset(token)
 
 
 def priority_of(unit: Any) -> int:

@@ -32,7 +32,10 @@ def daemon_package() -> Path:
         answer = subprocess.run(ask, capture_output=True, text=True, check=False)
         if answer.returncode == 0:
             return Path(answer.stdout.strip()).parent
-    raise HostError("TuneD is not installed; install your distribution's tuned package")
+    raise HostError(
+        "TuneD is not installed; install your distribution's tuned package, which starts it. "
+        "Only to plan, unpack that package and put it on PYTHONPATH"
+    )
 
 
 def make_importable() -> None:

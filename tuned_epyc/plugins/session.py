@@ -17,11 +17,11 @@ from tuned_epyc.host.bus import ConnectedHost
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.keeper import Keeper
 from tuned_epyc.plugins import locate, successor
+from tuned_epyc.policy.options import MESSAGE
 from tuned_epyc.policy.plan import Remark, Section
 from tuned_epyc.policy.settings import BootArguments
 
-# Not an option that users can write: a name cannot hold "=".
-REFUSAL = "=refusal"
+REFUSAL = f"{MESSAGE}refusal"
 
 
 def say(message: object) -> None:

@@ -6,7 +6,7 @@ import os
 from functools import cache
 
 from tuned_epyc.errors import InputError
-from tuned_epyc.plugins.functions import planned_machine
+from tuned_epyc.plugins.loader import planned_machine
 from tuned_epyc.plugins.session import say
 from tuned_epyc.policy import variables
 

@@ -45,6 +45,10 @@ def _numbers(element: Element | None, attribute: str) -> CpuSet:
     return wanted - cpuset.parse(",".join(part[1:] for part in parts if part.startswith("^")))
 
 
+def _is_in_pool(domain: Element) -> bool:
+    return domain.findtext("resource/partition", "").split("/")[:2] == ["", "epyc"]
+
+
 def claim_of(domain: Element, default_page: int = 0, *, is_running: bool = False) -> Claim:
     """default_page is the host's default hugepage size, where it is known."""
     vcpus, io, emulator = (
@@ -64,7 +68,7 @@ def claim_of(domain: Element, default_page: int = 0, *, is_running: bool = False
     for cell, amount in (cells or {"0": size_of(domain.find("memory"))}).items():
         nodes = _numbers(bindings.get(cell, domain.find("numatune/memory")), "nodeset") or {-1}
         memory.update({(node, page_size): amount // len(nodes) for node in nodes})
-    return Claim(domain.findtext("name", "").strip(), cpus, memory, is_running)
+    return Claim(domain.findtext("name", "").strip(), cpus, memory, is_running, _is_in_pool(domain))
 
 
 def merge(domain: Element, placement: Placement, machine: Machine) -> None:
@@ -164,7 +168,7 @@ def _join_slice(domain: Element, unit: str | None) -> None:
     resource = _child(domain, "resource")
     if unit:
         _child(resource, "partition").text = "/" + unit.removesuffix(".slice").replace("-", "/")
-    elif resource.findtext("partition", "").split("/")[:2] == ["", "epyc"]:
+    elif _is_in_pool(domain):
         _drop(resource, "partition")
     _drop_if_empty(domain, "resource")
 

@@ -13,6 +13,8 @@ from tuned_epyc.policy.selectors import Selector
 from tuned_epyc.policy.values import clean
 
 T = TypeVar("T")
+# Starts the name of what is no option, but a problem found while loading. Users cannot write it.
+MESSAGE = "="
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Options:
             stem, dot, member = written.partition(".")
             name = stem.lower() + dot + member
             with draft.skipping(self.section):
+                if written.startswith(MESSAGE):
+                    raise InputError(text)
                 if (stem.lower(), dot) not in by_stem or (dot and not member):
                     hint = suggestion(name, (option.name for option in known))
                     raise InputError(f"{quote(written)} is no option of {section.plugin}; {hint}")

@@ -78,6 +78,10 @@ def _layout(draft: Draft, options: Options) -> Layout:
     if isolation == "none":
         if requests or options.members(MEMORY):
             draft.problem(section, "pools need isolation; set isolation to steer or confine")
+        elif not options[HOUSEKEEPING].text.lower().startswith("auto-"):
+            draft.note(
+                section, "housekeeping sets no CPU aside until isolation is steer or confine"
+            )
         return Layout("none", housekeeping)
     pools, refused = place_pools(machine, housekeeping, requests)
     for name, reason in refused.items():

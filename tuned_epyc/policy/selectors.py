@@ -122,7 +122,9 @@ def pci_address(text: str) -> str | None:
 def _parse_step(step: str, term: str) -> tuple[str, re.Match[str]]:
     kind, _, index = step.partition(":")
     if kind not in _KINDS:
-        raise InputError(f"{quote(term)} is no selector; write for example {_FORMS}")
+        is_name = re.fullmatch(r"[a-z]\w{1,15}", term)
+        hint = f". A device is os={term}, and a pool is pool:{term}" if is_name else ""
+        raise InputError(f"{quote(term)} is no selector; write for example {_FORMS}{hint}")
     match = _INDEX.fullmatch(index)
     if not match:
         raise InputError(

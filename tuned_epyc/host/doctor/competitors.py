@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterator
 
 from tuned_epyc.errors import some
-from tuned_epyc.host import libvirt, tasks, tenants
+from tuned_epyc.host import tasks
 from tuned_epyc.host.doctor.exam import Advice, Exam
-from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.machine.tree import CPU_FOLDER
-from tuned_epyc.policy.settings import Confinement, Hugepages, Knob, Route, Slice
+from tuned_epyc.policy.settings import Hugepages, Knob, Route
 
 _KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
 
@@ -79,46 +78,6 @@ def isolcpus(exam: Exam) -> Iterator[Advice]:
         )
 
 
-def stray_slices(exam: Exam) -> Iterator[Advice]:
-    pools = [setting.name for setting in exam.plan.of(Slice)] if exam.plan else []
-    if pools and (names := tenants.strays(exam.host, pools)):
-        yield Advice(
-            "stray-slice",
-            "services outside any pool run on the CPUs of all pools",
-            f"{some(names)} is no pool; there are {some(pools[1:])}",
-            "mend those services' Slice=, and restart them",
-        )
-
-
-def libvirt_pins(exam: Exam) -> Iterator[Advice]:
-    if not (layout := exam.isolating_layout):
-        return
-    for claim in libvirt.claims(exam.host):
-        if shared := claim.cpus & layout.housekeeping:
-            yield Advice(
-                "libvirt-overlap",
-                f"the VM {claim.name} shares CPUs with the host's own work",
-                f"it is pinned to the housekeeping CPUs {pack(shared)}",
-                "place it anew with tuned-epyc vm --into DOMAIN.xml",
-            )
-
-
-def libvirt_order(exam: Exam) -> Iterator[Advice]:
-    settings = exam.plan.settings if exam.plan else ()
-    is_needed = any(isinstance(setting, (Hugepages, Confinement)) for setting in settings)
-    systemd = Systemd(exam.host)
-    if not is_needed or not systemd.is_running or not (names := libvirt.autostarted(exam.host)):
-        return
-    daemons = (unit for unit in libvirt.DAEMONS if systemd.get(unit, "UnitFileState") == "enabled")
-    if early := [unit for unit in daemons if "tuned.service" not in systemd.get(unit, "After")]:
-        yield Advice(
-            "libvirt-order",
-            f"at a boot, {some(names)} may start before TuneD has set up pages and pools",
-            f"{some(early)} does not wait for tuned.service",
-            f"add After=tuned.service under [Unit], with systemctl edit {early[0]}",
-        )
-
-
 def kubelet_cpus(exam: Exam) -> Iterator[Advice]:
     if not (layout := exam.isolating_layout):
         return
@@ -134,14 +93,4 @@ def kubelet_cpus(exam: Exam) -> Iterator[Advice]:
         )
 
 
-CHECKS = (
-    numad,
-    power_profiles,
-    sysctl_files,
-    link_files,
-    isolcpus,
-    stray_slices,
-    libvirt_pins,
-    libvirt_order,
-    kubelet_cpus,
-)
+CHECKS = (numad, power_profiles, sysctl_files, link_files, isolcpus, kubelet_cpus)

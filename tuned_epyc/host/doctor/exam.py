@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from tuned_epyc.errors import EpycError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.machine.tree import CPU_FOLDER
@@ -30,6 +31,7 @@ class Exam:
     plan: Plan | None
     cpu_options: Mapping[str, str]  # What the active profile asks of the stock [cpu] plugin.
     seconds: float  # How long counters are watched.
+    saved: Plan | EpycError | None = None  # What the active profile gives as it is saved now.
     unread: list[str] = field(default_factory=list)
 
     @cached_property

@@ -108,6 +108,10 @@ class SliceDriver(Driver[CpuSetting]):
         have_cpusets = all(self.host.exists(f"{folder_of(unit)}/cpuset.cpus") for unit in pools)
         if not have_cpusets or not cgroups.keeps_pins(self.host):
             self.context.systemd.reload_if_needed()
+        # Not even a reload makes systemd 257 give a cpuset to a pool that was already running.
+        if not have_cpusets:
+            for folder in (cgroups.ROOT, POOLS):
+                self.host.write(f"{folder}/cgroup.subtree_control", "+cpuset")
 
     def release(self, kept: Sequence[CpuSetting]) -> None:
         confinement = _confinement(kept)
@@ -174,11 +178,12 @@ class SliceDriver(Driver[CpuSetting]):
     def _name_tenants(self, confinement: Confinement) -> None:
         where = f"confined to CPUs {pack(confinement.cpus)}"
         if managers := tenants.managers(self.host):
-            self.note(
-                confinement.section, f"{where}, though they place work themselves: {some(managers)}"
-            )
+            advice = "use steer with them, or place each VM anew with tuned-epyc vm --into"
+            self.note(confinement.section, f"now {where}: {some(managers)}; {advice}")
         if pinned := list(tenants.outsiders(self.host, confinement.cpus, pinned=True)):
-            self.note(confinement.section, f"{where}, though pinned to pool CPUs: {some(pinned)}")
+            self.note(
+                confinement.section, f"now {where}, though pinned to pool CPUs: {some(pinned)}"
+            )
 
     def _set_cpuset(self, unit: str, **values: str) -> None:
         """Writes what systemd's configuration now says.

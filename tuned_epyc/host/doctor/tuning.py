@@ -1,0 +1,60 @@
+"""Where the saved profile, the applied plan and the kernel have come apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tuned_epyc.errors import EpycError, some
+from tuned_epyc.host import tenants, tuner
+from tuned_epyc.host.doctor.exam import Advice, Exam
+from tuned_epyc.host.drivers.base import State
+from tuned_epyc.policy.plan import Plan
+from tuned_epyc.policy.settings import Slice
+
+
+def unapplied(exam: Exam) -> Iterator[Advice]:
+    if not exam.plan or not exam.saved:
+        return
+    if isinstance(exam.saved, EpycError):
+        yield Advice(
+            "refused",
+            "the profile no longer loads, so the next boot will leave this host untuned",
+            str(exam.saved),
+            f"mend it, and run tuned-adm profile {exam.plan.profile}",
+        )
+    elif changed := {label for label, _ in _wants(exam.plan) ^ _wants(exam.saved)}:
+        yield Advice(
+            "unapplied",
+            "the profile or the machine has changed since the profile was applied",
+            f"applying it now would change {some(sorted(changed))}",
+            f"read the plan, and run tuned-adm profile {exam.plan.profile}",
+        )
+
+
+def _wants(plan: Plan) -> set[tuple[str, str]]:
+    return {(setting.label, setting.wanted) for setting in plan.settings}
+
+
+def drift(exam: Exam) -> Iterator[Advice]:
+    findings = tuner.check(exam.host, exam.plan.settings) if exam.plan else []
+    if exam.plan and (drifted := [f.setting.label for f in findings if f.state is State.DRIFT]):
+        yield Advice(
+            "drift",
+            "the kernel does not have all that the profile wants",
+            f"tuned-epyc status shows drift in {some(drifted)}",
+            f"stop what changes it, and run tuned-adm profile {exam.plan.profile}",
+        )
+
+
+def stray_slices(exam: Exam) -> Iterator[Advice]:
+    pools = [setting.name for setting in exam.plan.of(Slice)] if exam.plan else []
+    if pools and (names := tenants.strays(exam.host, pools)):
+        yield Advice(
+            "stray-slice",
+            "services outside any pool run on the CPUs of all pools",
+            f"{some(names)} is no pool; there are {some(pools[1:])}",
+            "mend those services' Slice=, and restart them",
+        )
+
+
+CHECKS = (unapplied, drift, stray_slices)
