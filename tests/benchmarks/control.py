@@ -8,7 +8,7 @@ from tests.emulator.server import LOG, Server
 
 from .report import ratio
 
-ROUNDS = 5
+ROUNDS = 9
 OURS, OUR_PARENT = "epyc-latency", "latency-performance"
 STOCK, STOCK_PARENT = "cpu-partitioning", "network-latency"
 THREADS = """python3 -c 'import threading as t
@@ -67,6 +67,7 @@ def run():
         few = measure(server, [OURS])
         add_threads(server, 4500)
         many = measure(server, [OURS, OUR_PARENT, STOCK, STOCK_PARENT])
+        reload = median(server.attempt("systemctl daemon-reload").seconds for _ in range(ROUNDS))
     ratio(
         "tuned-adm profile, stock / ours, 5,000 threads",
         many[STOCK, "apply"],
@@ -89,6 +90,10 @@ def run():
     )
     for step in ("verify", "rollback"):
         ratio(f"{step}, ours / our parent", many[OURS, step], many[OUR_PARENT, step], "s", 1.5)
+    parent = many[OUR_PARENT, "rollback"]
+    ratio(
+        "  at best: the parent's and one reload / the parent's", parent + reload, parent, "s", 1.5
+    )
 
 
 def run_idle():

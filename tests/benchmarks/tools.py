@@ -13,6 +13,7 @@ from tests.emulator.server import ROOT
 from tests.support import debian, machines, planning
 from tests.support.kernel import FakeHost
 from tuned_epyc.cli.main import main
+from tuned_epyc.host import bus  # noqa: F401 - It must subclass Host before that is patched.
 from tuned_epyc.host.keeper import Keeper
 from tuned_epyc.machine import cpuset
 

@@ -180,7 +180,7 @@ class FakeHost(Host):
             else:
                 shutil.rmtree(folder, ignore_errors=True)
         for folder in self._cgroups()[1:]:
-            if method != "Reload" and os.path.basename(folder) not in texts:
+            if method != "Reload" and os.path.basename(folder) not in (*texts, "epyc.slice"):
                 continue
             text = self.get(f"{UNITS}/{os.path.basename(folder)}.d/zz-tuned-epyc.conf")
             # As in the kernel, a cpuset that is in use is not emptied.

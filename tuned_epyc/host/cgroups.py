@@ -65,10 +65,12 @@ def walk(tree: Tree, skip: str = "") -> Iterator[Group]:
         pending += [Group(sub, cpus) for sub in below if sub != skip and is_populated(tree, sub)]
 
 
-def affinities(host: Host, group: Group) -> Iterator[tuple[int, CpuSet]]:
+def affinities(host: Host, group: Group, *, pinned: bool = False) -> Iterator[tuple[int, CpuSet]]:
+    """Of each thread, or of those that have fewer CPUs than the group. There are thousands."""
     for thread in map(int, host.get(f"{group.folder}/cgroup.threads").split()):
-        try:  # A context manager for each of thousands of threads would double the time.
+        try:
             cpus = host.affinity(thread)
         except ProcessLookupError:
             continue
-        yield thread, cpus
+        if not pinned or cpus != group.cpus:
+            yield thread, frozenset(cpus)

@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.tree import Tree
 
 # TuneD's clients give up on a D-Bus call after 40 seconds.
@@ -59,8 +58,8 @@ class Host(Tree):
         with contextlib.suppress(OSError):
             os.rmdir(self.path(folder))
 
-    def affinity(self, thread: int) -> CpuSet:
-        return frozenset(os.sched_getaffinity(thread))
+    def affinity(self, thread: int) -> set[int]:
+        return os.sched_getaffinity(thread)
 
     def set_affinity(self, thread: int, cpus: Iterable[int]) -> None:
         os.sched_setaffinity(thread, cpus)

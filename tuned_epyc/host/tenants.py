@@ -41,8 +41,8 @@ def outsiders(host: Host, housekeeping: CpuSet, *, pinned: bool = False) -> Iter
     for group in cgroups.walk(host, skip=cgroups.POOLS):
         if group.cpus <= housekeeping:
             continue
-        for thread, cpus in cgroups.affinities(host, group):
-            if (pinned and cpus == group.cpus) or cpus <= housekeeping:
+        for thread, cpus in cgroups.affinities(host, group, pinned=pinned):
+            if cpus <= housekeeping:
                 continue
             task = tasks.read(host, thread)
             if task and not task.is_kernel:

@@ -75,7 +75,7 @@ class KernelThreadDriver(Driver[KernelThreads]):
         for thread in sorted(ids):
             if task := tasks.movable_kernel_thread(self.host, thread):
                 with contextlib.suppress(ProcessLookupError):
-                    yield task, self.host.affinity(thread)
+                    yield task, frozenset(self.host.affinity(thread))
 
     def _set(self, task: Task, cpus: CpuSet) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -104,7 +104,7 @@ class SliceDriver(Driver[CpuSetting]):
 
         Where a cpuset change erases pins, the reload must come while they are being kept.
         """
-        self.context.systemd.start(*pools)
+        self.context.systemd.start(*filter(is_pool_slice, pools))  # They bring up their parent.
         have_cpusets = all(self.host.exists(f"{folder_of(unit)}/cpuset.cpus") for unit in pools)
         if not have_cpusets or not cgroups.keeps_pins(self.host):
             self.context.systemd.reload_if_needed()
