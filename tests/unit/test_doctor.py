@@ -119,5 +119,5 @@ def test_drift(host, examine):
 def test_libvirt_needs_a_mount_for_each_page_size(host, examine, etc, mounted, found):
     (etc / "epyc-virtual-host-variables.conf").write_text("epyc_hugepages_per_node=1")
     mounts = f"hugetlbfs /dev/hugepages hugetlbfs rw,relatime,pagesize={mounted} 0 0"
-    host.put({"/proc/mounts": mounts, "/etc/libvirt/qemu/networks/default.xml": ""})
+    host.put({"/proc/mounts": mounts, "/etc/libvirt/qemu/db.xml": "<domain/>"})
     assert examine(host) == found

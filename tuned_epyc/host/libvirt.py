@@ -43,8 +43,8 @@ def claims(tree: Tree) -> list[Claim]:
     return list(found.values())
 
 
-def is_installed(tree: Tree) -> bool:
-    return tree.exists(_DEFINED)
+def defined(tree: Tree) -> list[str]:
+    return _names(tree, _DEFINED)
 
 
 def running(tree: Tree) -> list[str]:

@@ -54,7 +54,7 @@ def boot_order(exam: Exam) -> Iterator[Advice]:
 
 
 def page_mounts(exam: Exam) -> Iterator[Advice]:
-    if not exam.plan or not libvirt.is_installed(exam.host):
+    if not exam.plan or not libvirt.defined(exam.host):
         return
     mounts = re.findall(r" hugetlbfs .*pagesize=(\w+)", exam.host.get("/proc/mounts"))
     reserved = {pool.size for pool in exam.plan.of(Hugepages) if pool.count}
