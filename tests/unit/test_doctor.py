@@ -37,7 +37,7 @@ def examine(daemon, capsys, monkeypatch):
         ({"/proc/77/comm": "tuned-ppd"}, ["tuned-ppd"]),
         ({"/sys/fs/cgroup/epyc.slice/epyc-bd.slice/cgroup.events": "populated 1"}, ["stray-slice"]),
         ({"/etc/sysctl.d/a.conf": " kernel/numa_balancing = 0"}, ["sysctl"]),
-        ({"/etc/sysctl.d/a.conf": "kernel.numa_balancing=3\n#vm.zone_reclaim_mode=1"}, []),
+        ({"/etc/sysctl.d/a.conf": "kernel.numa_balancing=3 # on\n#vm.zone_reclaim_mode=1"}, []),
         ({"/usr/lib/sysctl.d/a.conf": "vm.zone_reclaim_mode=1", "/etc/sysctl.d/a.conf": ""}, []),
         ({"/etc/systemd/network/10-nic.link": "[Link]\nIRQAffinityPolicy=spread"}, ["link-irq"]),
         ({"/sys/devices/system/cpu/isolated": "2-3"}, ["isolcpus"]),
@@ -99,7 +99,12 @@ def test_platforms(make_host, examine, golden, name, machine):
 
 @pytest.mark.parametrize(
     ("edit", "found"),
-    [("# nothing", []), ("epyc_isolation=steer", ["unapplied"]), ("epyc_ksm=maybe", ["refused"])],
+    [
+        ("# nothing", []),
+        ("epyc_isolation=steer", ["unapplied"]),
+        ("epyc_housekeeping=numa:7", ["unapplied"]),
+        ("epyc_ksm=maybe", ["refused"]),
+    ],
 )
 def test_an_edit_that_was_not_applied(daemon, host, etc, command, monkeypatch, edit, found):
     monkeypatch.setattr("os.geteuid", lambda: 0)

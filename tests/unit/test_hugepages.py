@@ -136,11 +136,21 @@ def test_a_slow_reservation_goes_on_after_its_deadline(host, monkeypatch):
     assert [finding.actual for finding in keeper.verify()[0]] == ["32", "32"]
 
 
+def test_later_rounds_leave_a_fragmented_node_alone(host, monkeypatch):
+    clock = itertools.count(0, 2)
+    monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
+    host.grants = {0: [0]}
+    keeper = planning.start(host, "[epyc_hugepages]\nsize=1G\nper_node=48")
+    rounds = sum(1 for _ in iter(lambda: keeper.keep_up(Changes()), False))
+    assert rounds > 1 and memory.persistent_pages(host, 1, G) == 48
+    assert writes(host).count(("node0/compact", "1")) == driver.COMPACTIONS
+
+
 def test_a_slow_reservation_that_gets_nowhere_ends(host, monkeypatch):
     clock = itertools.count(0, 10)
     monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
     host.grants = {0: [0]}
-    assert not tuner.apply(host, plan("node.0=8")).is_reserving
+    assert not tuner.apply(host, plan("node.0=8")).reserving
 
 
 def test_pages_that_turned_surplus_return_at_no_cost():

@@ -1,5 +1,7 @@
 """What the daemon does between applies, and after a mistake, on a fake kernel."""
 
+import re
+
 import pytest
 
 from tests.support import machines
@@ -72,13 +74,32 @@ def test_a_thread_that_could_not_be_moved_fails_verify_until_it_is(host):
     assert (host.affinity(500), failures(keeper)) == ({0, 4, 8, 12}, [])
 
 
-def test_hotplug_outlives_a_full_disk(host, small_machine):
+def test_a_device_that_came_while_the_disk_was_full_is_routed_later(host, small_machine):
     keeper = start(host, "[epyc_irq]")
     host.is_full = True
-    keeper.keep_up(Changes(cpus=True))
-    host.is_full = False
     plug_in_eth7(host, keeper, small_machine)
-    assert len(host.cpus("/proc/irq/108/smp_affinity_list")) == 1
+    assert "No space left on device" in str(failures(keeper))
+    host.is_full = False
+    keeper.keep_up(Changes())
+    assert len(host.cpus("/proc/irq/108/smp_affinity_list")) == 1 and failures(keeper) == []
+
+
+def test_a_device_event_reserves_nothing_that_was_refused(host, small_machine):
+    info = "/sys/devices/system/node/node0/meminfo"
+    idle = host.read(info)
+    host.put({info: re.sub(r"MemFree: \d+", "MemFree: 9", idle)})
+    keeper = start(host, "[epyc_hugepages]\nsize=1G\nnode.0=80%")
+    host.put({info: idle})
+    plug_in_eth7(host, keeper, small_machine)
+    assert memory.persistent_pages(host, 0, machines.G) == 0
+
+
+def test_a_late_device_costs_no_other_pool_its_cpus(host, small_machine):
+    pools = "pool.a=1 core in os=eth0\npool.feed=1 core in os=eth7\nmemory.feed=bind"
+    keeper = start(host, STEER + pools)
+    host.remove("/sys/class/net/eth0")
+    plug_in_eth7(host, keeper, small_machine)
+    assert host.read("/sys/fs/cgroup/epyc.slice/epyc-a.slice/cpuset.cpus") == "2,10"
 
 
 def test_one_slice_can_be_written_again(host):

@@ -177,11 +177,19 @@ def test_cpuinfo_regex_follows_the_planned_machine(command, etc, tmp_path, patte
 
 def test_a_section_without_its_type_fails_verify(daemon, etc, host, command):
     child(etc, "[nic]\nmatch=eth0\n[someone_elses]\nspeed=9")
-    message = "[nic] names no plugin, so it is skipped; add type=epyc_irq to it"
+    message = "[nic] it names no plugin, so it is skipped; add type=epyc_irq to it"
     assert message in " ".join(command("plan", "mine", status=1).split())
     daemon.start(daemon.load("mine"))
     [said] = daemon.said
     assert message in said and not daemon.verify()
+
+
+def test_a_section_that_lost_its_type_releases_no_page(daemon, etc, host):
+    for kind in ("type=epyc_hugepages", ""):
+        child(etc, f"[big]\n{kind}\nsize=1G\nper_node=8")
+        daemon.start(daemon.load("mine"))
+        daemon.crash()
+        assert [pool.count for pool in applied.load(host).of(Hugepages)] == [8, 8]
 
 
 def test_a_crash_in_planning_fails_verify(daemon, host):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from tuned_epyc.errors import EpycError, HostError
@@ -18,7 +18,6 @@ from tuned_epyc.machine.source import read_machine
 from tuned_epyc.policy import following, planner
 from tuned_epyc.policy.plan import Plan, Remark, Section
 from tuned_epyc.policy.settings import (
-    Hugepages,
     KernelThreads,
     Setting,
     SuspendedIrqbalance,
@@ -33,7 +32,8 @@ class Keeper:
         self._lock = threading.Lock()
         self._watcher: Watcher | None = None
         self._said: set[Remark] = set()
-        self._needs_reload = self._is_reserving = False
+        self._needs_reload = False
+        self._reserving: Collection[str] = ()  # The keys of the pools that are still growing.
         self._failure: Remark | None = None
         self._unfollowed = Changes()
         self._kernel_threads: list[KernelThreads] = []  # Saves each poll a search of the plan.
@@ -96,19 +96,19 @@ class Keeper:
             if failure and failure != self._failure:
                 self._say(failure)
             self._failure = failure
-            return not failure and (self._is_reserving or self._needs_reload)
+            return not failure and (bool(self._reserving) or self._needs_reload)
 
     def _reload(self) -> None:
         if self._needs_reload:
             Systemd(self._host).reload()
-            # Until now its mask did not hold.
-            self._apply(self.plan, lambda setting: isinstance(setting, SuspendedIrqbalance))
-            self._needs_reload = False
+            try:  # Until now its mask did not hold.
+                self._apply(self.plan, lambda setting: isinstance(setting, SuspendedIrqbalance))
+            finally:
+                self._needs_reload = False
 
     def _reserve(self) -> None:
-        if self._is_reserving:
-            self._is_reserving = False
-            self._apply(self.plan, lambda setting: isinstance(setting, Hugepages))
+        if keys := self._reserving:
+            self._reserving = self._apply(self.plan, lambda setting: setting.key in keys)
 
     def _has_new_irqs(self) -> bool:
         """No event tells of a device's reset, or of a NIC that comes up in another namespace."""
@@ -127,22 +127,20 @@ class Keeper:
             self._irqs, self._machine, self._unfollowed = irqs, machine, Changes()
 
     def _adapt_to(self, machine: Machine, *, cpus_changed: bool) -> None:
-        plan, renewed = self._next_plan(machine), following.renewed_devices(self._machine, machine)
+        plan, planned_cpus = planner.reroute(self.plan, self._sections, machine), self._planned_cpus
+        has_new_cpus = not machine.cpus <= planned_cpus
+        if has_new_cpus or following.awaited(plan):
+            fresh = planner.replan(plan, self._sections, machine, tuner.gather_facts(self._host))
+            if has_new_cpus or following.ends_a_wait(fresh, plan):
+                plan, planned_cpus = fresh, machine.cpus
+        renewed = following.renewed_devices(self._machine, machine)
         cpus_changed |= plan.layout != self.plan.layout
         if plan != self.plan or renewed or cpus_changed:
-            for shift in following.shifts(self.plan, plan):
-                self._say(Remark("hotplug", shift))
+            shifts = following.shifts(self.plan, plan)
             self._apply(plan, following.upset_by(self.plan, renewed, cpus_changed=cpus_changed))
-
-    def _next_plan(self, machine: Machine) -> Plan:
-        plan = planner.reroute(self.plan, self._sections, machine)
-        has_new_cpus = not machine.cpus <= self._planned_cpus
-        if has_new_cpus or plan.problems:
-            fresh = planner.replan(plan, self._sections, machine, tuner.gather_facts(self._host))
-            if has_new_cpus or following.is_improvement(fresh, plan):
-                self._planned_cpus = machine.cpus
-                return fresh
-        return plan
+            for shift in shifts:
+                self._say(Remark("hotplug", shift))
+        self._planned_cpus = planned_cpus
 
     def _adopt_threads(self) -> None:
         for setting in self._kernel_threads:
@@ -153,12 +151,14 @@ class Keeper:
                     self._say(note)
             self._thread_ids = ids
 
-    def _apply(self, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> None:
-        self.plan, notes, needs_reload, is_reserving = tuner.apply(self._host, plan, touch)
-        self._is_reserving |= is_reserving
+    def _apply(self, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> Collection[str]:
+        """Returns the keys of the pools that it left growing."""
+        self.plan, notes, needs_reload, reserving = tuner.apply(self._host, plan, touch)
+        self._reserving = {*self._reserving, *reserving}
         self._needs_reload |= needs_reload
         self._kernel_threads = self.plan.of(KernelThreads)
         self._report([*self.plan.problems, *self.plan.notes, *notes])
+        return reserving
 
     def _report(self, remarks: Sequence[Remark]) -> None:
         """Says what is new."""

@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
     plan: Plan  # As it was applied.
     notes: list[Remark]
     needs_reload: bool = False
-    is_reserving: bool = False
+    reserving: Collection[str] = ()  # The keys of hugepage pools that need more time.
 
 
 def apply(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> Outcome:
@@ -81,12 +81,13 @@ def apply(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None = None
             applied.save(host, outcome.plan)
             return outcome
     except JournalError as error:
+        if touch:
+            raise  # The applied plan stays, and the caller tries again.
         plan = _with_problem(plan, str(error))
         try:
             applied.save(host, plan)
         except JournalError:
-            if not touch:  # The plan of another apply would mislead.
-                host.remove(applied.PLAN)
+            host.remove(applied.PLAN)  # The plan of another apply would mislead.
         return Outcome(plan, [])
 
 
@@ -105,7 +106,7 @@ def _converge(host: Host, plan: Plan, touch: Callable[[Setting], bool] | None) -
         for driver in drivers:
             driver.finish()
     plan = replace(plan, settings=tuple(amended.get(s.key, s) for s in plan.settings))
-    return Outcome(plan, context.notes, context.systemd.needs_reload, context.is_reserving)
+    return Outcome(plan, context.notes, context.systemd.needs_reload, context.reserving)
 
 
 def _with_problem(plan: Plan, message: str) -> Plan:

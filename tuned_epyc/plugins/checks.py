@@ -100,9 +100,7 @@ def _report_untyped(units: Sequence[Any]) -> None:
         stems = {name.partition(".")[0].lower() for name in unit.options}
         for plugin, policy in POLICIES.items():
             if ours and stems & {option.name.partition(".")[0] for option in policy.options}:
-                message = (
-                    f"[{unit.name}] names no plugin, so it is skipped; add type={plugin} to it"
-                )
+                message = f"it names no plugin, so it is skipped; add type={plugin} to it"
                 ours[0].options[f"{MESSAGE}[{unit.name}]"] = message
 
 

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.machine.cpuset import NO_CPUS, pack
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.policy.plan import LEFTOVER_POOL, Plan
+from tuned_epyc.policy.selectors import SELECTS_NOTHING
 from tuned_epyc.policy.settings import Confinement, KernelThreads, Route, Setting, Slice
 
 
-def is_improvement(fresh: Plan, applied: Plan) -> bool:
-    """Pools shift under running work only to give the profile something that it was awaiting."""
-    return len(fresh.problems) < len(applied.problems) or fresh.layout == applied.layout
+def ends_a_wait(fresh: Plan, applied: Plan) -> bool:
+    """Pools and pages change under running work only for a device that the profile awaited."""
+    keeps_pools = applied.layout.pools.keys() - {LEFTOVER_POOL} <= fresh.layout.pools.keys()
+    return keeps_pools and bool(awaited(applied) - awaited(fresh))
+
+
+def awaited(plan: Plan) -> set[tuple[str, str]]:
+    """The section and term of each selector that found nothing."""
+    parts = ((section, *message.partition(SELECTS_NOTHING)) for section, message in plan.problems)
+    return {(section, term) for section, term, found, _ in parts if found}
 
 
 def renewed_devices(before: Machine, now: Machine) -> set[str]:
@@ -42,11 +50,10 @@ def upset_by(
 
 def shifts(applied: Plan, fresh: Plan) -> list[str]:
     """The roles that lose CPUs. The pool of what is left over is meant to."""
+    roles = applied.layout.roles if applied.layout.pools else {}
     return [
-        f"{role} moves from CPUs {pack(cpus)} to {pack(now)}; pin its threads anew"
-        for role, cpus in applied.layout.roles.items()
+        f"{role} moves from CPUs {pack(cpus)} to {pack(now) or 'none'}; pin its threads anew"
+        for role, cpus in roles.items()
         if role != f"pool:{LEFTOVER_POOL}"
-        and applied.layout.pools
-        and (now := fresh.layout.roles.get(role, cpus))
-        and not cpus <= now
+        and not cpus <= (now := fresh.layout.roles.get(role, NO_CPUS))
     ]

@@ -13,7 +13,7 @@ from tuned_epyc.policy.selectors import Selector
 from tuned_epyc.policy.values import clean
 
 T = TypeVar("T")
-# Starts the name of what is no option, but a problem found while loading. Users cannot write it.
+# "=[SECTION]" is no option, but a problem that loading found there. Users cannot write that name.
 MESSAGE = "="
 
 
@@ -47,9 +47,10 @@ class Options:
         for written, text in section.options.items():
             stem, dot, member = written.partition(".")
             name = stem.lower() + dot + member
+            if written.startswith(MESSAGE):
+                draft.problem(written.strip(f"{MESSAGE}[]"), text)
+                continue
             with draft.skipping(self.section):
-                if written.startswith(MESSAGE):
-                    raise InputError(text)
                 if (stem.lower(), dot) not in by_stem or (dot and not member):
                     hint = suggestion(name, (option.name for option in known))
                     raise InputError(f"{quote(written)} is no option of {section.plugin}; {hint}")

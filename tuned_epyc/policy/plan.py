@@ -123,5 +123,5 @@ class Draft:
             self.problem(section, f"{what}: {error}" if what else str(error))
 
     def finish(self, profile: str) -> Plan:
-        problems, notes = tuple(self.problems), tuple(self.notes)
+        problems, notes = tuple(dict.fromkeys(self.problems)), tuple(self.notes)
         return Plan(profile, self.layout, tuple(self.settings), problems, notes)

@@ -44,7 +44,7 @@ def replan(plan: Plan, sections: Sequence[Section], machine: Machine, facts: Fac
     """A fresh plan, with those problems of the old one that came from no section."""
     fresh, names = make_plan(plan.profile, sections, machine, facts), {s.name for s in sections}
     others = (problem for problem in plan.problems if problem.section not in names)
-    return replace(fresh, problems=(*fresh.problems, *others))
+    return replace(fresh, problems=tuple(dict.fromkeys([*fresh.problems, *others])))
 
 
 def reroute(plan: Plan, sections: Sequence[Section], machine: Machine) -> Plan:

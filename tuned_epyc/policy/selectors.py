@@ -15,6 +15,7 @@ from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine, index_by_cpu
 from tuned_epyc.policy.values import clean
 
+SELECTS_NOTHING = "selects nothing"
 MAX_STEPS = 1024
 CORES_PER_HOUSEKEEPING_CORE = 16
 
@@ -55,10 +56,12 @@ class Selector(NamedTuple):
             cpus = term.find(machine, roles or {}) & machine.cpus
             # Leaving out a CPU that happens to be offline is no mistake.
             if not cpus and (term.kind, term.operation) != ("list", "~"):
-                raise FitError(f"{quote(term.text)} selects nothing: {_has(machine, roles, term)}")
+                raise FitError(
+                    f"{quote(term.text)} {SELECTS_NOTHING}: {_has(machine, roles, term)}"
+                )
             chosen = _OPERATIONS[term.operation](chosen, cpus)
         if not chosen:
-            raise FitError(f"{quote(self.text)} selects nothing: its terms cancel out")
+            raise FitError(f"{quote(self.text)} {SELECTS_NOTHING}: its terms cancel out")
         return chosen
 
 

@@ -45,7 +45,7 @@ def sysctl_files(exam: Exam) -> Iterator[Advice]:
     last = {name.replace("/", "."): (path, value) for path, name, value in lines}
     for name, (path, value) in last.items():
         knob = knobs.get(name)
-        if (knob and not knob.is_met_by(value)) or name in pools:
+        if (knob and not knob.is_met_by(value.partition("#")[0].strip())) or name in pools:
             yield Advice(
                 "sysctl",
                 f"{name} is undone whenever the sysctl files are applied",

@@ -32,7 +32,9 @@ def unapplied(exam: Exam) -> Iterator[Advice]:
 
 
 def _wants(plan: Plan) -> set[tuple[str, str]]:
-    return {(setting.label, setting.wanted) for setting in plan.settings}
+    """A problem counts by its section, since its figures change by the minute."""
+    problems = {(f"what is left out of [{p.section}]", "") for p in plan.problems}
+    return problems | {(setting.label, setting.wanted) for setting in plan.settings}
 
 
 def drift(exam: Exam) -> Iterator[Advice]:

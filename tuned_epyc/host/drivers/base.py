@@ -57,7 +57,7 @@ class Context:
         self.journal = Journal(host)
         self.systemd = Systemd(host)
         self.notes: list[Remark] = []
-        self.is_reserving = False
+        self.reserving: list[str] = []
 
     @cached_property
     def online(self) -> CpuSet:

@@ -21,7 +21,8 @@ class KnobDriver(ValueDriver[Knob]):
         path = self._path(setting)
         if path:
             value = own_part(self._read(path), setting.foreign_bits)
-            return {"path": path, "value": value, "foreign_bits": setting.foreign_bits}
+            stored = int(value) if value.isdecimal() else value
+            return {"path": path, "value": stored, "foreign_bits": setting.foreign_bits}
         if setting.optional:
             return None
         raise HostError(_lacking(setting))
