@@ -2,6 +2,7 @@
 
 import base64
 import json
+import select
 import shutil
 import socket
 import subprocess
@@ -125,8 +126,9 @@ class Guest:
         command += ["-device", "virtserialport,chardev=agent,name=agent"]
         with open(work / "stderr", "w") as stderr:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=stderr)
-        with self._connect("agent") as agent, self._connect("monitor") as monitor:
-            self._agent, self._monitor = agent.makefile("rwb"), monitor.makefile("rwb")
+        self._agent_socket = self._connect("agent")
+        self._agent = self._agent_socket.makefile("rwb")
+        self._monitor = self._connect("monitor").makefile("rwb")
         self._monitor.readline()
         self._monitor_call("qmp_capabilities")
         if saved:
@@ -151,14 +153,24 @@ class Guest:
 
     def _ask(self, request):
         try:
-            return json.loads(_exchange(self._agent, request))
+            _send(self._agent, request)
+            deadline = time.monotonic() + TIMEOUT
+            # A kernel can hang in its panic, and then QEMU does not end.
+            while not select.select([self._agent_socket], [], [], 2)[0]:
+                if time.monotonic() > deadline or "int3:" in self._console():
+                    raise TimeoutError
+            return json.loads(self._agent.readline())
         except (OSError, ValueError) as error:
-            console = (self._work / "console").read_text(errors="replace")
+            console = self._console()
             kind = EmulatorError if "int3:" in console else RuntimeError
             raise kind(f"the guest did not answer:\n{console[-3000:]}") from error
 
+    def _console(self):
+        return (self._work / "console").read_text(errors="replace")
+
     def _monitor_call(self, command, **arguments):
-        reply = json.loads(_exchange(self._monitor, {"execute": command, "arguments": arguments}))
+        _send(self._monitor, {"execute": command, "arguments": arguments})
+        reply = json.loads(self._monitor.readline())
         while "event" in reply:
             reply = json.loads(self._monitor.readline())
         assert "error" not in reply, reply
@@ -170,10 +182,9 @@ class Guest:
             time.sleep(0.05)
 
 
-def _exchange(link, request):
+def _send(link, request):
     link.write(json.dumps(request).encode() + b"\n")
     link.flush()
-    return link.readline()
 
 
 def saved_boot(release, shape=TWO_SOCKETS):
