@@ -30,6 +30,7 @@ class Systemd:
     def __init__(self, host: Host) -> None:
         self._host = host
         self.needs_reload = False
+        self._asked: dict[str, str] = {}  # The method of each unit's unfinished job.
 
     @property
     def is_running(self) -> bool:
@@ -55,31 +56,37 @@ class Systemd:
             return False
         return bool(self._host.get_from_systemd(job, f"{SYSTEMD}.Job", "JobType") == "restart")
 
-    def start(self, *units: str) -> None:
-        self._run_jobs("StartUnit", units)
-        for unit in units:
-            if self.get(unit, "ActiveState") == "failed":
-                raise HostError(f"{unit} failed to start; see systemctl status {unit}")
+    def ask_to_start(self, *units: str) -> None:
+        self._ask("StartUnit", units)
 
-    def stop(self, unit: str) -> None:
-        self._run_jobs("StopUnit", [unit])
+    def ask_to_stop(self, unit: str) -> None:
+        self._ask("StopUnit", [unit])
 
     def stop_alone(self, *units: str) -> None:
         """A plain stop would end the services that use a slice, even idle ones."""
-        self._run_jobs("StopUnit", units, "ignore-dependencies")
+        self._ask("StopUnit", units, "ignore-dependencies")
+        self.wait()
 
     def restart_if_running(self, unit: str) -> None:
-        self._run_jobs("TryRestartUnit", [unit])
+        self._ask("TryRestartUnit", [unit])
+        self.wait()
 
-    def _run_jobs(self, method: str, units: Sequence[str], mode: str = "replace") -> None:
-        for unit in units:
-            self._call(method, unit, mode)
+    def wait(self) -> None:
+        """For all that was asked. Until then, systemd works beside the caller."""
+        asked, self._asked = self._asked, {}
         deadline = time.monotonic() + SECONDS
-        for unit in units:
+        for unit, method in asked.items():
             while self.job(unit):
                 if time.monotonic() > deadline:
                     raise HostError(f"systemd is still busy with {unit}; see systemctl list-jobs")
                 time.sleep(_POLL_SECONDS)
+            if method == "StartUnit" and self.get(unit, "ActiveState") == "failed":
+                raise HostError(f"{unit} failed to start; see systemctl status {unit}")
+
+    def _ask(self, method: str, units: Sequence[str], mode: str = "replace") -> None:
+        for unit in units:
+            self._call(method, unit, mode)
+            self._asked[unit] = method
 
     def _call(self, method: str, *texts: str) -> None:
         self._host.call_systemd(_MANAGER, f"{SYSTEMD}.Manager", method, *texts)

@@ -23,15 +23,15 @@ from tuned_epyc.machine.tree import NODE_FOLDER
 from tuned_epyc.policy.plan import Facts, Plan, Remark
 from tuned_epyc.policy.settings import KernelThreads, Setting
 
-# irqbalance stops before IRQs move. Kernel threads move before a partition can reset them, and
-# come back after it is gone.
+# irqbalance stops before IRQs move. Kernel threads move meanwhile: before a partition can reset
+# them, and back after it is gone.
 DRIVERS: Sequence[type[Driver[Any]]] = (
     KnobDriver,
     HugepageDriver,
     IrqbalanceDriver,
+    KernelThreadDriver,
     IrqDriver,
     MaskDriver,
-    KernelThreadDriver,
     SliceDriver,
     BootDriver,
 )

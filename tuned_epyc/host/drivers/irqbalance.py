@@ -44,7 +44,7 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
             if self._systemd.get(UNIT, "FragmentPath").startswith(("/etc/", "/run/")):
                 self._systemd.set_drop_in(UNIT, "[Unit]\nConditionPathExists=!/")
         if running:
-            self._systemd.stop(UNIT)
+            self._systemd.ask_to_stop(UNIT)  # The IRQs' driver waits for it.
 
     def release(self, kept: Sequence[SuspendedIrqbalance]) -> None:
         """Only unmasks, to share the slices' reload. It starts once the IRQs are back."""
@@ -60,7 +60,8 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
             with self.attempt("rollback", "resume irqbalance"):
                 self._systemd.reload_if_needed()
                 if original["running"] and self._can_start():
-                    self._systemd.start(UNIT)
+                    self._systemd.ask_to_start(UNIT)
+                    self._systemd.wait()
                 self.journal.forget(self.name, [key])
 
     def check(self, setting: SuspendedIrqbalance) -> Finding:

@@ -36,6 +36,8 @@ class IrqDriver(ValueDriver[Route]):
         self._overflow = Counter[int]()
 
     def apply(self, settings: Sequence[Route]) -> list[Route]:
+        with self.attempt("epyc_irq", "stop irqbalance"):
+            self.context.systemd.wait()
         return super().apply([route for route in settings if not route.managed])
 
     def snapshot(self, setting: Route) -> str:

@@ -73,38 +73,36 @@ class SliceDriver(Driver[CpuSetting]):
         holds = not outdated and all(self.check(setting).passes for setting in settings)
         if holds and not self.journal.of(pins.JOURNAL_PART):
             return
-        if confinement and outdated:
-            self._name_tenants(confinement)
+        # The look at every thread can overlap systemd's work, unless that work erases pins.
+        newly_confined = confinement if outdated else None
+        keeps_pins = cgroups.keeps_pins(self.host)
+        if newly_confined and not keeps_pins:
+            self._name_tenants(newly_confined)
         with pins.kept(self.host, self.journal):
             if holds:
                 return
-            self._set_limits(settings[0].section, limits, pools)
+            self._ask_for_pools(limits)
+            if newly_confined and keeps_pins:
+                self._name_tenants(newly_confined)
+            self._await_cpusets(pools)
+            self._set_limits(settings[0].section, limits)
             if confinement and cpuset_partition.is_needed(self.host):
                 cpuset_partition.make(self.host)
         for finding in map(self.check, settings):
             if not finding.passes:
                 self.note(finding.setting.section, f"{finding.setting.label}: {finding.cause}")
 
-    def _set_limits(self, section: str, limits: Mapping[str, _Limit], pools: list[str]) -> None:
+    def _ask_for_pools(self, limits: Mapping[str, _Limit]) -> None:
+        """A slice that is new to systemd reads its drop-in as it starts, with no reload."""
         for unit, limit in limits.items():
             self.context.systemd.set_drop_in(unit, limit.drop_in(unit))
-        parent = limits[POOLS_SLICE]
-        if parent.nodes:
-            self._set_cpuset(POOLS_SLICE, mems=pack(parent.nodes))
-        self._start(pools)
-        # Older kernels keep a parent as wide as its children, so the children go first.
-        for unit in set(cgroups.slices(self.host, POOLS)) - set(pools):
-            self._set_cpuset(unit, cpus=pack(parent.cpus))
-        for unit in sorted(limits, key=folder_of, reverse=True):
-            with self.attempt(section, f"limit {unit}"):
-                self._set_cpuset(unit, cpus=pack(limits[unit].cpus), mems=pack(limits[unit].nodes))
+        if nodes := limits[POOLS_SLICE].nodes:
+            self._set_cpuset(POOLS_SLICE, mems=pack(nodes))
+        self.context.systemd.ask_to_start(*filter(is_pool_slice, limits))  # With their parent.
 
-    def _start(self, pools: list[str]) -> None:
-        """A slice that is new to systemd reads its drop-in as it starts, with no reload.
-
-        Where a cpuset change erases pins, the reload must come while they are being kept.
-        """
-        self.context.systemd.start(*filter(is_pool_slice, pools))  # They bring up their parent.
+    def _await_cpusets(self, pools: list[str]) -> None:
+        """Where a cpuset change erases pins, the reload must come while they are being kept."""
+        self.context.systemd.wait()
         have_cpusets = all(self.host.exists(f"{folder_of(unit)}/cpuset.cpus") for unit in pools)
         if not have_cpusets or not cgroups.keeps_pins(self.host):
             self.context.systemd.reload_if_needed()
@@ -112,6 +110,14 @@ class SliceDriver(Driver[CpuSetting]):
         if not have_cpusets:
             for folder in (cgroups.ROOT, POOLS):
                 self.host.write(f"{folder}/cgroup.subtree_control", "+cpuset")
+
+    def _set_limits(self, section: str, limits: Mapping[str, _Limit]) -> None:
+        # Older kernels keep a parent as wide as its children, so the children go first.
+        for unit in set(cgroups.slices(self.host, POOLS)) - set(limits):
+            self._set_cpuset(unit, cpus=pack(limits[POOLS_SLICE].cpus))
+        for unit in sorted(limits, key=folder_of, reverse=True):
+            with self.attempt(section, f"limit {unit}"):
+                self._set_cpuset(unit, cpus=pack(limits[unit].cpus), mems=pack(limits[unit].nodes))
 
     def release(self, kept: Sequence[CpuSetting]) -> None:
         confinement = _confinement(kept)
