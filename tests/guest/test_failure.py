@@ -278,3 +278,38 @@ def test_events_verify_and_switches_together_leak_nothing(quiet_server):
     assert list(server.get("slices")) == ["epyc-isolated.slice", "epyc.slice"]
     server.off()
     server.assert_restored(before)
+
+
+@pytest.mark.sampled("trixie")
+def test_a_mistake_keeps_the_pools_and_the_pages(quiet_server):
+    server = quiet_server
+    before = server.state()
+    right = "[epyc_partition]\nisolation=confine\npool.db=1 l3\n[big]\ntype=epyc_hugepages\nsize=1G\nper_node=1"
+    server.child("epyc-latency", right)
+    server.activate("mine")
+    assert server.state("pages", "partition") == {"pages": pages(1, "1G"), "partition": "root"}
+    with server.watching("pages", "partition", "slices", "system_cpus"):
+        for old, new, message in (
+            ("confine", "confine\nhousekeeping=os=eth9", "'os=eth9' selects nothing"),
+            ("1G\nper_node=1", "2M\nper_node=99%", "ask for less"),
+            ("type=epyc_hugepages", "", "add type=epyc_hugepages"),
+        ):
+            server.child("epyc-latency", right.replace(old, new))
+            assert message in server.profile("mine")
+            assert message in server.verify_errors()
+    server.off()
+    server.assert_restored(before)
+
+
+@pytest.mark.sampled("bookworm")
+def test_a_post_loaded_profile_outlasts_a_switch_but_not_a_removal(server):
+    for folder in ("/etc/tuned", "/etc/tuned/profiles"):
+        server.write(f"{folder}/mine/tuned.conf", "[main]\n[epyc_hugepages]\nper_node=8\n")
+    server.run("echo mine >/etc/tuned/post_loaded_profile; systemctl restart tuned")
+    server.profile("virtual-guest")
+    assert server.get("pages") == pages(8)
+    with server.watching("pages"):
+        server.profile("balanced")
+    server.run("systemctl kill -s KILL tuned; systemctl stop tuned; dpkg -r tuned-epyc")
+    assert server.get("pages")["2M"] == {}
+    assert server.run("cat /etc/tuned/post_loaded_profile") == ""

@@ -207,7 +207,9 @@ class SliceDriver(Driver[CpuSetting]):
                     self.host.write(path, wanted or self.host.get(everything[kind]))
 
     def _retire(self, units: list[str]) -> None:
-        running = (unit for unit in units if self.host.exists(folder_of(unit)))
+        """The pools go first, or their parent's cgroup can stay behind."""
+        in_order = sorted(units, key=folder_of, reverse=True)
+        running = (unit for unit in in_order if self.host.exists(folder_of(unit)))
         self.context.systemd.stop_alone(
             *(unit for unit in running if not cgroups.is_populated(self.host, folder_of(unit)))
         )
