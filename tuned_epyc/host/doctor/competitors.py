@@ -14,26 +14,23 @@ from tuned_epyc.machine.tree import CPU_FOLDER
 from tuned_epyc.policy.settings import Hugepages, Knob, Route
 
 _KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
+# By process name: what it does to the tuning, and the remedy.
+_DAEMONS = {
+    "numad": (
+        "numad moves processes and their memory, whatever the layout says",
+        "systemctl disable --now numad",
+    ),
+    "tuned-ppd": (
+        "tuned-ppd chooses a profile of its own at each boot, and at each restart of TuneD",
+        "systemctl mask --now tuned-ppd",
+    ),
+}
 
 
-def numad(exam: Exam) -> Iterator[Advice]:
-    if pids := tasks.processes_named(exam.host, "numad"):
-        yield Advice(
-            "numad",
-            "numad moves processes and their memory, whatever the layout says",
-            f"it runs as process {some(pids)}",
-            "systemctl disable --now numad",
-        )
-
-
-def power_profiles(exam: Exam) -> Iterator[Advice]:
-    if pids := tasks.processes_named(exam.host, "tuned-ppd"):
-        yield Advice(
-            "tuned-ppd",
-            "tuned-ppd chooses a profile of its own at each boot, and at each restart of TuneD",
-            f"it runs as process {some(pids)}",
-            "systemctl mask --now tuned-ppd",
-        )
+def daemons(exam: Exam) -> Iterator[Advice]:
+    for name, (summary, remedy) in _DAEMONS.items():
+        if pids := tasks.processes_named(exam.host, name):
+            yield Advice(name, summary, f"it runs as process {some(pids)}", remedy)
 
 
 def sysctl_files(exam: Exam) -> Iterator[Advice]:
@@ -93,4 +90,4 @@ def kubelet_cpus(exam: Exam) -> Iterator[Advice]:
         )
 
 
-CHECKS = (numad, power_profiles, sysctl_files, link_files, isolcpus, kubelet_cpus)
+CHECKS = (daemons, sysctl_files, link_files, isolcpus, kubelet_cpus)
