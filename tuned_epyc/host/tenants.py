@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from tuned_epyc.errors import some
-from tuned_epyc.host import cgroups, libvirt, tasks
+from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import CpuSet, pack
 
@@ -20,14 +20,17 @@ _MANAGERS = {
 
 def managers(host: Host) -> list[str]:
     """Those that hand out CPUs themselves, and are running."""
-    work = dict(_MANAGERS)
-    if vms := libvirt.running(host):
-        work["machine.slice"] += f": {some(vms)}"
-    return [
-        f"{name} ({what})"
-        for name, what in work.items()
+    running = {
+        name: what
+        for name, what in _MANAGERS.items()
         if cgroups.is_populated(host, f"{cgroups.ROOT}/{name}")
-    ]
+    }
+    if "machine.slice" in running:
+        from tuned_epyc.host import libvirt  # Its XML parser is slow to import.
+
+        if vms := libvirt.running(host):
+            running["machine.slice"] += f": {some(vms)}"
+    return [f"{name} ({what})" for name, what in running.items()]
 
 
 def strays(host: Host, pools: Container[str]) -> list[str]:
