@@ -12,6 +12,7 @@ from tuned_epyc.host import tuner
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.events import Changes
 from tuned_epyc.host.keeper import Keeper
+from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.policy.settings import Route, SuspendedIrqbalance
 
@@ -146,7 +147,8 @@ def test_2800_irqs_on_768_cpus(make_host):
         machine = with_device(machine, f"eth{number}", number % 2, 140)
     host = make_host(machine)
     applied, notes, *_ = tuner.apply(host, plan("", machine))
-    assert not notes and all(finding.passes for finding in tuner.check(host, applied.of(Route)))
+    Systemd(host).reload()
+    assert not notes and all(finding.passes for finding in tuner.check(host, applied.settings))
     assert len(host.irq_load()) == 768 and set(host.irq_load().values()) == {3, 4}
     assert sum(change[0] == "save" for change in host.changes) == 3
 
