@@ -1,66 +1,145 @@
-"""TuneD's own loader, plugin repository and unit manager, with no daemon around them.
+"""TuneD's own application, controller and unit manager, with no bus and no stock plugin.
 
 Only our sections are started. The stock ones would tune this machine.
 """
 
 import logging
-from unittest.mock import Mock
-
-import tuned.logs
-import tuned.plugins
-import tuned.profiles
-import tuned.profiles.variables
-import tuned.storage
-import tuned.units
-from tuned import consts
-from tuned.utils.commands import commands
-from tuned.utils.global_config import GlobalConfig
+import sys
+import threading
+from unittest.mock import Mock, patch
 
 from tests.support import debian
 
+with patch.dict(
+    sys.modules,
+    dict.fromkeys(
+        ["tuned.exports.dbus_exporter", "tuned.exports.dbus_exporter_with_properties", "procfs"],
+        Mock(),
+    ),
+):
+    import tuned.daemon
+    import tuned.exports
+    import tuned.plugins
+    from tuned import consts
+    from tuned.plugins.exceptions import NotSupportedPluginException
+    from tuned.utils.global_config import GlobalConfig
+
+    _loaded = {n: m for n, m in sys.modules.items() if not isinstance(m, Mock)}
+sys.modules.update(_loaded)
+
 
 class Daemon(logging.Handler):
-    def __init__(self, folders):
+    """Each method is what an administrator or systemd does, and returns when TuneD is done."""
+
+    def __init__(self, monkeypatch, get_host):
         super().__init__()
         self.said, self.errors = [], []
-        config = GlobalConfig(str(debian.tuned_root() / "etc/tuned/tuned-main.conf"))
-        config.set(consts.CFG_DAEMON, False)
-        self.variables = tuned.profiles.variables.Variables()
-        self.repository = tuned.plugins.Repository(
-            Mock(),
-            tuned.storage.Factory(Mock()),
-            Mock(),
-            Mock(),
-            Mock(),
-            tuned.plugins.instance.Factory(),
-            config,
-            self.variables,
-        )
-        self._manager = tuned.units.Manager(self.repository, Mock(), 0, Mock(), config)
-        profiles = tuned.profiles
-        self._loader = profiles.Loader(
-            profiles.Locator(folders), profiles.Factory(), profiles.Merger(), config, self.variables
-        )
+        self._get_host = get_host
+        self._applied = threading.Event()
+        self._application = self._keep_up = None
+        create = tuned.plugins.Repository.create
+
+        def only_ours(repository, name):
+            if not name.startswith("epyc_"):
+                raise NotSupportedPluginException("it would tune this machine")
+            return create(repository, name)
+
+        def watcher(_, callback):
+            self._keep_up = callback
+            return Mock(start=self.event, fault="")
+
+        def signal(_, profile, succeeded, why):
+            if succeeded:
+                self._applied.set()
+
+        monkeypatch.setattr(tuned.plugins.Repository, "create", only_ours)
+        monkeypatch.setattr("tuned.hardware.Inventory", Mock())
+        monkeypatch.setattr(tuned.daemon.Application, "_init_signals", Mock())
+        monkeypatch.setattr(tuned.exports, "start", Mock())
+        monkeypatch.setattr(tuned.exports, "send_signal", signal)
+        monkeypatch.setattr("tuned_epyc.host.keeper.Watcher", watcher)
 
     def emit(self, record):
         if record.levelno >= logging.ERROR:
             target = self.said if record.levelno == consts.LOG_LEVEL_CONSOLE else self.errors
             target.append(record.getMessage())
 
-    def load(self, names):
-        return self._loader.load(names)
+    @property
+    def controller(self):
+        return self._application and self._application.controller
 
-    def start(self, profile):
-        self._manager.create({n: u for n, u in profile.units.items() if u.type.startswith("epyc_")})
-        commands().save_active_profile(profile.name, True)
-        self._manager.start_tuning()
+    def load(self, names):
+        """Only reads the profile."""
+        self.start()
+        return self._application.daemon.profile_loader.load(names)
+
+    def variables_of(self, profile):
+        owner = self._application if hasattr(self._application, "variables") else profile
+        return owner.variables
+
+    def start(self):
+        """systemctl start tuned"""
+        if self._application:
+            return
+        config = GlobalConfig(str(debian.tuned_root() / "etc/tuned/tuned-main.conf"))
+        config.set(consts.CFG_DYNAMIC_TUNING, False)
+        config.set("profile_dirs", ",".join(consts.LOAD_DIRECTORIES))
+        self._application = tuned.daemon.Application(None, config)
+        self._application.daemon._full_rollback_required = lambda: True
+        self._application.daemon._ensure_bootloader_unit = Mock()
+        self._then_apply(self.controller.start)
+
+    def attempt(self, names):
+        """tuned-adm profile NAMES. Returns why it was refused, if it was."""
+        self.start()
+        if self.controller.is_running():
+            succeeded, why = self._then_apply(self.controller.switch_profile, names)
+        else:
+            succeeded, why = self.controller.switch_profile(names)
+            self._then_apply(self.controller.start)
+        return "" if succeeded else why
+
+    def switch(self, names):
+        assert self.attempt(names) == ""
+
+    def event(self, **changes):
+        from tuned_epyc.host.events import Changes
+
+        while self._keep_up(Changes(**changes)):
+            changes = {}
 
     def verify(self):
-        return self._manager.verify_tuning(False)
+        return self.controller.verify_profile()
+
+    def off(self):
+        self.controller.disable()
+
+    def reload(self):
+        self._then_apply(self.controller.reload)
 
     def stop(self):
-        self._manager.stop_tuning(getattr(consts, "ROLLBACK_FULL", True))
-        self._manager.destroy_all()
+        if self._application:
+            self.controller.stop()
+        self._application = None
+
+    def restart(self):
+        self._get_host().jobs["tuned.service"] = "restart"
+        self.stop()
+        del self._get_host().jobs["tuned.service"]
+        self.start()
+
+    def shut_down(self):
+        self._application.daemon._full_rollback_required = lambda: False
+        self.stop()
 
     def crash(self):
-        self._manager.destroy_all()
+        if self._application:
+            self._application.daemon._daemon = False  # Its thread then ends with no rollback.
+        self.stop()
+
+    def _then_apply(self, action, *arguments):
+        self._applied.clear()
+        result = action(*arguments)
+        if self.controller.is_running():
+            assert self._applied.wait(20), self.errors
+        return result

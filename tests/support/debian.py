@@ -48,6 +48,7 @@ def stock_profiles():
 
 
 def use_tuned():
+    """A TuneD that is on PYTHONPATH already goes first."""
     sys.path.append(str(tuned_site()))
 
 

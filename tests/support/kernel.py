@@ -27,9 +27,9 @@ def refuse(number):
 
 
 class FakeHost(Host):
-    """Like Linux 6.1: it has partitions, and a cpuset change erases pins."""
+    """Both kernels have partitions. On 6.1 a cpuset change erases pins, and 6.12 keeps them."""
 
-    def __init__(self, root, machine):
+    def __init__(self, root, machine, linux="6.1"):
         super().__init__(str(write_tree(machine, root)))
         self.cpus_online = machine.cpus
         self.changes = []
@@ -41,10 +41,14 @@ class FakeHost(Host):
         self.grants = {}  # By node: the most pages that it gives, before each compaction and after.
         self.irqbalance = {"LoadState": "loaded", "ActiveState": "active"}
         self.refuses_reload = False
+        self.jobs = {}  # The type of systemd's job, by unit.
+        self.unit_properties = {}  # What an administrator has configured, by unit.
+        self.keeps_pins = linux != "6.1"
+        self.pins = {}  # What was last asked for, by thread.
         self.threads = {}  # The cgroup and affinity, by id.
         self.put(
             {
-                "/proc/sys/kernel/osrelease": "6.1.0",
+                "/proc/sys/kernel/osrelease": f"{linux}.0",
                 "/proc/sys/kernel/numa_balancing": 1,
                 "/proc/sys/vm/zone_reclaim_mode": 1,
                 "/sys/kernel/mm/ksm/run": 0,
@@ -57,6 +61,8 @@ class FakeHost(Host):
                 f"{UNITS}/other.service": "",
             }
         )
+        if self.keeps_pins:
+            self.put({f"{CGROUPS}/cpuset.cpus.isolated": ""})
         self.add_thread(2, "kthreadd", machine.cpus, "", KERNEL_THREAD)
         self.add_thread(30, "kswapd0", machine.nodes[0].cpus, "", KERNEL_THREAD)
         self.add_thread(100, "free", machine.cpus, "/system.slice")
@@ -69,6 +75,7 @@ class FakeHost(Host):
 
     def add_thread(self, thread, name, cpus, cgroup, flags=0):
         self.threads[thread] = [cgroup, frozenset(cpus)]
+        self.pins[thread] = frozenset(cpus)
         fields = ["S", *"00000", flags, *"0" * 12, thread, *"0" * 16, min(cpus)]
         members = [n for n, (own, _) in self.threads.items() if own == cgroup]
         self.put(
@@ -123,6 +130,7 @@ class FakeHost(Host):
         self._change("pin", thread)
         allowed = self.cpus(f"{CGROUPS}{self.threads[thread][0]}/cpuset.cpus.effective")
         self.threads[thread][1] = allowed & frozenset(cpus) or refuse(errno.EINVAL)
+        self.pins[thread] = frozenset(cpus)
 
     def write(self, name, value):
         self._change("write", name, str(value))
@@ -160,8 +168,16 @@ class FakeHost(Host):
         return count
 
     def get_from_systemd(self, path, interface, name):
-        idle = {"Job": [0, "/"], "AllowedCPUs": [], "AllowedMemoryNodes": [], "DropInPaths": []}
-        return {**idle, "FragmentPath": "/usr/lib", **self.irqbalance}[name]
+        unit = re.sub("_(..)", lambda match: chr(int(match[1], 16)), os.path.basename(path))
+        if name == "Job":
+            return [1, path] if unit in self.jobs else [0, "/"]
+        if name == "JobType":
+            return self.jobs[unit]
+        own = self.unit_properties.get(unit, {})
+        if name in ("AllowedCPUs", "AllowedMemoryNodes", "CPUAffinity"):
+            return [*sum(1 << cpu for cpu in parse(own.get(name, ""))).to_bytes(128, "little")]
+        usual = {"DropInPaths": [], "FragmentPath": "/usr/lib", "Slice": "system.slice"}
+        return {**usual, **self.irqbalance, **own}[name]
 
     def call_systemd(self, path, interface, method, *texts):
         self._change("systemd", method, *texts)
@@ -210,9 +226,18 @@ class FakeHost(Host):
             )
             if cpus != before:
                 self.put({f"{folder}/cpuset.cpus.effective": pack(cpus)})
-                for thread in self.threads.values():
+                for number, thread in self.threads.items():
                     if before and CGROUPS + thread[0] == folder:
-                        thread[1] = cpus
+                        thread[1] = (self.keeps_pins and self.pins[number] & cpus) or cpus
+
+    def start_service(self, thread, name, unit="system.slice"):
+        folder = f"/{'epyc.slice/' * unit.startswith('epyc-')}{unit}"
+        self.put({f"{CGROUPS}{folder}/cgroup.events": "populated 1"})
+        if folder.startswith("/epyc.slice"):
+            self.put({f"{CGROUPS}/epyc.slice/cgroup.events": "populated 1"})
+        self.add_thread(thread, name, self.cpus_online, f"{folder}/{name}.service")
+        self._settle_cgroups()
+        self.threads[thread][1] = self.cpus(f"{CGROUPS}{folder}/cpuset.cpus.effective")
 
     def set_online(self, cpus):
         self.put({"/sys/devices/system/cpu/online": cpus})

@@ -87,8 +87,8 @@ def make_host(tmp_path_factory, monkeypatch):
         importlib.import_module(m.name) for m in found if re.search(r"cli\.|session|checks", m.name)
     ]
 
-    def make(machine):
-        host = FakeHost(tmp_path_factory.mktemp("host"), machine)
+    def make(machine, linux="6.1"):
+        host = make.latest = FakeHost(tmp_path_factory.mktemp("host"), machine, linux)
         for module in [*modules, importlib.import_module("tuned_epyc.host.system")]:
             for name in {"Host", "ConnectedHost"} & vars(module).keys():
                 monkeypatch.setattr(module, name, lambda: host)
@@ -118,14 +118,14 @@ def etc(tmp_path, monkeypatch):
     monkeypatch.setattr(consts, "LOAD_DIRECTORIES", folders, raising=False)
     for name in ("ACTIVE_PROFILE_FILE", "PROFILE_MODE_FILE", "POST_LOADED_PROFILE_FILE"):
         monkeypatch.setattr(consts, name, str(folder / name.lower().removesuffix("_file")))
+    (folder / "profile_mode").write_text("manual\n")
     return folder
 
 
 @pytest.fixture
-def daemon(etc, monkeypatch):
+def daemon(etc, monkeypatch, make_host):
     import tuned.plugins
     import tuned.profiles.functions
-    from tuned import consts
 
     from tests.support.daemon import Daemon
 
@@ -134,11 +134,22 @@ def daemon(etc, monkeypatch):
             package, "__path__", [*package.__path__, str(ROOT / "tuned_epyc/plugins")]
         )
     monkeypatch.setattr("tuned_epyc.plugins.session.Session.active", None)
-    daemon = Daemon(consts.LOAD_DIRECTORIES)
+    daemon = Daemon(monkeypatch, lambda: make_host.latest)
     logging.getLogger("tuned").addHandler(daemon)
     yield daemon
-    daemon.stop()
+    daemon.crash()
     logging.getLogger("tuned").removeHandler(daemon)
+
+
+@pytest.fixture
+def child(etc):
+    """Writes an administrator's own profile."""
+
+    def write(text, parent="epyc-hpc", name="mine"):
+        (etc / name).mkdir(exist_ok=True)
+        (etc / name / "tuned.conf").write_text(f"[main]\ninclude={parent}\n{text}\n")
+
+    return write
 
 
 @pytest.fixture

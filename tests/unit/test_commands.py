@@ -52,7 +52,7 @@ def test_reports(shape, make_host, command, daemon, golden):
     make_host(with_devices(SHAPES[shape](), count=12 if "256" in shape else 2))
     golden(f"topology-{shape}", command("topology"))
     golden(f"plan-{shape}", command("plan", "epyc-latency", "--set", "epyc_hugepages_per_node=2"))
-    daemon.start(daemon.load("epyc-latency"))
+    daemon.switch("epyc-latency")
     status = command("status")
     golden(f"status-{shape}", status)
     assert len(status.splitlines()) < 24
@@ -73,7 +73,7 @@ def test_every_profile_plans_on_real_machines(real_machine, command):
 
 
 def test_status_tells_drift_from_fixed_and_pending(host, mine, command, daemon, golden):
-    daemon.start(daemon.load("mine epyc-boot"))
+    daemon.switch("mine epyc-boot")
     host.put({"/proc/irq/101/smp_affinity_list": 7, "/proc/sys/kernel/numa_balancing": 1})
     host.changes.clear()
     golden("status-drift", command("status", status=1))
@@ -87,7 +87,7 @@ def test_status_tells_drift_from_fixed_and_pending(host, mine, command, daemon, 
 
 
 def test_plan_lists_what_would_be_restored(host, command, daemon):
-    daemon.start(daemon.load("epyc-latency"))
+    daemon.switch("epyc-latency")
     assert "epyc-isolated.slice" in json.loads(command("plan", "epyc-hpc", "--json"))["restored"]
     assert command("cpus", "housekeeping") == "0-1,4-5,8-9,12-13\n"
 

@@ -39,7 +39,7 @@ def test_every_profile_example_applies(make_host, daemon, etc, example):
     pool = "\n[epyc_partition]\npool.feed=1 l3" if "pool:feed" in example and parent else ""
     (etc / "example").mkdir()
     (etc / "example/tuned.conf").write_text(parent + example + pool)
-    daemon.start(daemon.load("example"))
+    daemon.switch("example")
     assert applied.load(host).problems == ()
     assert daemon.verify(), daemon.errors
 

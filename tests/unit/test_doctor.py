@@ -17,7 +17,7 @@ MAPS = "7f00 {} anon=262144 N{}=262144 kernelpagesize_kB=4"
 @pytest.fixture
 def examine(daemon, capsys, monkeypatch):
     def run(host, profile="epyc-virtual-host", later=None, text=False):
-        daemon.start(daemon.load(profile))
+        daemon.switch(profile)
         monkeypatch.setattr(exam.time, "sleep", lambda _: host.put(later or {}))
         host.changes.clear()
         status = main(["doctor", *([] if text else ["--json"])])
@@ -109,7 +109,7 @@ def test_platforms(make_host, examine, golden, name, machine):
 def test_an_edit_that_was_not_applied(daemon, host, etc, command, monkeypatch, edit, found):
     monkeypatch.setattr("os.geteuid", lambda: 0)
     monkeypatch.setattr(exam.time, "sleep", lambda _: None)
-    daemon.start(daemon.load("epyc-throughput"))
+    daemon.switch("epyc-throughput")
     (etc / "epyc-throughput-variables.conf").write_text(edit)
     report = json.loads(command("doctor", "--json", status=len(found)))
     assert [finding["id"] for finding in report["findings"]] == found

@@ -53,7 +53,7 @@ def test_slurm_numbers_by_socket_whatever_the_kernel_does(make_host, command):
 
 
 def test_kubelet_and_nova_follow_the_active_layout(host, daemon, command):
-    daemon.start(daemon.load("epyc-latency"))
+    daemon.switch("epyc-latency")
     assert command("export", "kubelet").splitlines() == [
         "cpuManagerPolicy: static",
         "cpuManagerPolicyOptions:",

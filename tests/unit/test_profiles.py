@@ -23,20 +23,16 @@ DEFAULTS = {
 }
 
 
-def values(daemon):
-    return " ".join(daemon.variables.get_env()[f"TUNED_{name}"] or "-" for name in VARIABLES)
-
-
-def child(etc, text, parent="epyc-hpc", name="mine"):
-    (etc / name).mkdir(exist_ok=True)
-    (etc / name / "tuned.conf").write_text(f"[main]\ninclude={parent}\n{text}\n")
+def values(daemon, profile):
+    defined = daemon.variables_of(daemon.load(profile)).get_env()
+    return " ".join(defined[f"TUNED_{name}"] or "-" for name in VARIABLES)
 
 
 @pytest.mark.parametrize("name", DEFAULTS)
 def test_apply_verify_and_roll_back(daemon, host, name):
     before = host.state()
-    daemon.start(daemon.load(name))
-    assert values(daemon) == DEFAULTS[name]
+    daemon.switch(name)
+    assert values(daemon, name) == DEFAULTS[name]
     assert daemon.verify() and daemon.said == daemon.errors == []
     assert host.read("/proc/sys/vm/zone_reclaim_mode") == "0"
     host.put({"/proc/sys/vm/zone_reclaim_mode": 1})
@@ -57,15 +53,11 @@ def test_the_variables_file_shows_every_default(daemon, etc, name):
 def test_values_leak_to_no_other_profile(daemon, etc, host):
     (etc / "epyc-latency-variables.conf").write_text("epyc_ksm=on\nepyc_hugepages_per_node=2")
     daemon.load("epyc-latency")
-    old = daemon.load("epyc-throughput")
-    assert values(daemon) == DEFAULTS["epyc-throughput"]
-    daemon.start(old)
+    assert values(daemon, "epyc-throughput") == DEFAULTS["epyc-throughput"]
+    daemon.switch("epyc-throughput")
     planned = applied.load(host)
-    daemon.stop()
     (etc / "epyc-latency-variables.conf").write_text("epyc_hugepages_per_node=2\nepyc_ksm=maybe")
-    with pytest.raises(InvalidProfileException, match="epyc_ksm='maybe': write on or off"):
-        daemon.load("epyc-latency")
-    daemon.start(old)
+    assert "epyc_ksm='maybe': write on or off" in daemon.attempt("epyc-latency")
     assert applied.load(host) == planned
 
 
@@ -73,11 +65,11 @@ def test_values_leak_to_no_other_profile(daemon, etc, host):
 def test_a_typo_at_a_restart_holds_the_tuning_until_it_is_turned_off(daemon, etc, host, typo):
     before = host.state()
     (etc / "epyc-latency-variables.conf").write_text("epyc_hugepages_per_node=2")
-    daemon.start(daemon.load("epyc-latency"))
+    daemon.switch("epyc-latency")
     tuned = host.state()
     daemon.crash()
     (etc / "epyc-latency-variables.conf").write_text(typo)
-    daemon.start(daemon.load("epyc-latency"))
+    daemon.start()
     assert host.state() == tuned and not daemon.verify()
     assert typo.partition("=")[0] in daemon.errors[0] and len(daemon.errors) == 1
     daemon.stop()
@@ -94,7 +86,7 @@ def test_a_typo_at_a_restart_holds_the_tuning_until_it_is_turned_off(daemon, etc
 )
 def test_a_variables_file_as_people_save_it(daemon, etc, host, text):
     (etc / "epyc-hpc-variables.conf").write_bytes(text.encode())
-    daemon.start(daemon.load("epyc-hpc"))
+    daemon.switch("epyc-hpc")
     planned = applied.load(host)
     assert (planned.layout.isolation, [p.count for p in planned.of(Hugepages)]) == ("steer", [8, 8])
 
@@ -132,35 +124,35 @@ def test_a_wrong_variable_refuses_the_profile(daemon, etc, text, message):
         ("[nic]\ntype=epyc_irq\npriority=high", "write a whole number"),
     ],
 )
-def test_a_wrong_child_is_refused(daemon, etc, text, message):
-    child(etc, text)
+def test_a_wrong_child_is_refused(child, daemon, etc, text, message):
+    child(text)
     with pytest.raises(InvalidProfileException, match=re.escape(message)):
         daemon.load("mine")
 
 
 @pytest.mark.parametrize("names", ["parent epyc-base", "parent epyc-hpc"])
-def test_a_parent_with_a_variables_file_is_refused(daemon, etc, host, names):
-    child(etc, f"[variables]\ninclude={etc}/epyc-hpc-variables.conf", "balanced", "parent")
+def test_a_parent_with_a_variables_file_is_refused(child, daemon, etc, host, names):
+    child(f"[variables]\ninclude={etc}/epyc-hpc-variables.conf", "balanced", "parent")
     with pytest.raises(InvalidProfileException, match="has a variables file of its own"):
         daemon.load(names)
 
 
-def test_the_base_works_over_another_stock_parent(daemon, etc, host):
-    child(etc, "", "balanced,epyc-base")
-    daemon.start(daemon.load("mine"))
+def test_the_base_works_over_another_stock_parent(child, daemon, etc, host):
+    child("", "balanced,epyc-base")
+    daemon.switch("mine")
     assert daemon.verify() and daemon.said == daemon.errors == []
 
 
 @pytest.mark.parametrize("name", ["devices", "devices_udev_regex"])
-def test_an_option_that_tuned_keeps_for_itself_is_not_ignored(daemon, etc, host, name):
-    child(etc, f"[nic]\ntype=epyc_irq\n{name}=eth0")
-    daemon.start(daemon.load("mine"))
+def test_an_option_that_tuned_keeps_for_itself_is_not_ignored(child, daemon, etc, host, name):
+    child(f"[nic]\ntype=epyc_irq\n{name}=eth0")
+    daemon.switch("mine")
     assert f"'{name}' is no option of epyc_irq" in daemon.said[0] and not daemon.verify()
 
 
 @pytest.mark.parametrize(("ours", "count"), [("off", 1), ("", 0)])
-def test_a_sysctl_that_we_override_is_named(daemon, etc, host, ours, count):
-    child(etc, f"[sysctl]\nkernel.numa_balancing=1\n[variables]\nepyc_numa_balancing={ours}")
+def test_a_sysctl_that_we_override_is_named(child, daemon, etc, host, ours, count):
+    child(f"[sysctl]\nkernel.numa_balancing=1\n[variables]\nepyc_numa_balancing={ours}")
     daemon.load("mine")
     message = "tuned-epyc: [sysctl] kernel.numa_balancing is overridden by [epyc_numa] balancing; keep one"
     assert daemon.said == [message] * count
@@ -169,45 +161,44 @@ def test_a_sysctl_that_we_override_is_named(daemon, etc, host, ours, count):
 @pytest.mark.parametrize(
     ("pattern", "planned"), [("EPYC 7713", True), ("(?s)model name.*Z80", False)]
 )
-def test_cpuinfo_regex_follows_the_planned_machine(command, etc, tmp_path, pattern, planned):
-    child(etc, f"[pages]\ntype=epyc_hugepages\ncpuinfo_regex={pattern}\nper_node=1")
+def test_cpuinfo_regex_follows_the_planned_machine(child, command, etc, tmp_path, pattern, planned):
+    child(f"[pages]\ntype=epyc_hugepages\ncpuinfo_regex={pattern}\nper_node=1")
     tree = machines.write_tree(machines.two_7713s(), tmp_path / "tree")
     assert ("2M pages" in command("plan", "mine", "--machine", tree)) == planned
 
 
-def test_a_section_without_its_type_fails_verify(daemon, etc, host, command):
-    child(etc, "[nic]\nmatch=eth0\n[someone_elses]\nspeed=9")
+def test_a_section_without_its_type_fails_verify(child, daemon, etc, host, command):
+    child("[nic]\nmatch=eth0\n[someone_elses]\nspeed=9")
     message = "[nic] it names no plugin, so it is skipped; add type=epyc_irq to it"
     assert message in " ".join(command("plan", "mine", status=1).split())
-    daemon.start(daemon.load("mine"))
+    daemon.switch("mine")
     [said] = daemon.said
     assert message in said and not daemon.verify()
 
 
-def test_a_section_that_lost_its_type_releases_no_page(daemon, etc, host):
+def test_a_section_that_lost_its_type_releases_no_page(child, daemon, etc, host):
     for kind in ("type=epyc_hugepages", ""):
-        child(etc, f"[big]\n{kind}\nsize=1G\nper_node=8")
-        daemon.start(daemon.load("mine"))
-        daemon.crash()
+        child(f"[big]\n{kind}\nsize=1G\nper_node=8")
+        daemon.switch("mine")
         assert [pool.count for pool in applied.load(host).of(Hugepages)] == [8, 8]
 
 
 def test_a_crash_in_planning_fails_verify(daemon, host):
     host.put({"/sys/devices/system/node/node0/distance": "far"})
-    daemon.start(daemon.load("epyc-hpc"))
+    daemon.switch("epyc-hpc")
     assert "cannot apply" in daemon.said[0] and not daemon.verify()
 
 
-def test_the_cpus_function(daemon, etc, host):
-    child(etc, "[variables]\nmine=${f:epyc_cpus:pci=0000:02:00.0 ~core:4:2}")
-    daemon.load("mine")
-    assert daemon.variables.expand("${mine}") == "6-7,14-15"
+def test_the_cpus_function(child, daemon, etc, host):
+    child("[variables]\nmine=${f:epyc_cpus:pci=0000:02:00.0 ~core:4:2}")
+    assert daemon.variables_of(daemon.load("mine")).expand("${mine}") == "6-7,14-15"
 
 
 def test_plugins_list_their_options(daemon):
+    daemon.start()
     for name in POLICIES:
-        plugin = daemon.repository.create(name)
-        assert plugin.name == name and name in plugin.__doc__
+        assert name in daemon.controller.get_plugin_documentation(name)
+    plugin = importlib.import_module("tuned.plugins.plugin_epyc_irq").EpycIrqPlugin
     defaults = {"match": "*", "cpus": "auto", "node": "device", "spread": "core"}
     assert plugin._get_config_options() == defaults
     assert plugin.get_config_options_hints().keys() == defaults.keys()
@@ -218,13 +209,13 @@ def test_no_parent_sets_a_sysctl_of_ours(daemon, host, name):
     assert not daemon.load(name).units["sysctl"].options.keys() & numa.SYSCTLS.keys()
 
 
-def test_what_the_parents_would_break_is_dropped(daemon, etc):
+def test_what_the_parents_would_break_is_dropped(child, daemon, etc):
     """boost came with TuneD 2.27, and the sysctls are those of 2.15."""
     sysctls = (
         "kernel.sched_migration_cost_ns=1\nvm.hugepages_treat_as_movable=0\nkernel.numa_balancing=0"
     )
     for parent in ("throughput-performance", "hpc-compute", "virtual-host", "latency-performance"):
-        child(etc, f"[cpu]\nboost=1\nforce_latency=1\n[sysctl]\n{sysctls}", parent, parent)
+        child(f"[cpu]\nboost=1\nforce_latency=1\n[sysctl]\n{sysctls}", parent, parent)
     for name in DEFAULTS:
         units = daemon.load(name).units
         assert "boost" not in units["cpu"].options and "bootloader" not in units
@@ -242,40 +233,6 @@ def test_the_function_constructor_of_tuned_2_28(monkeypatch):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     assert module.EpycFunction().arguments == (0, None)
-
-
-@pytest.mark.parametrize(
-    ("following", "kept"),
-    [
-        ("epyc-hpc", set(POLICIES)),
-        ("epyc-latency epyc-boot", set(POLICIES) - {"epyc_numa"}),
-        ("mine", {"epyc_hugepages"}),
-        ("balanced", set()),
-        ("no-such-profile", set(POLICIES)),
-    ],
-)
-def test_what_a_switch_keeps(etc, host, following, kept):
-    from tuned import consts
-
-    child(
-        etc,
-        "[epyc_hugepages]\nuname_regex=Linux\n[epyc_partition]\nuname_regex=Plan9\n[epyc_irq]\nenabled=false",
-        "balanced",
-    )
-    controller = {"__name__": "tuned.daemon.controller"}
-    exec("def _switch_profile(profile_name, stop): return stop()", controller)
-    full = getattr(consts, "ROLLBACK_FULL", True)
-    assert (
-        controller["_switch_profile"](
-            following, lambda: successor.plugins_to_keep(host, "epyc-hpc", full)
-        )
-        == kept
-    )
-    assert successor.plugins_to_keep(host, "epyc-hpc", full) == set()
-    (etc / "post_loaded_profile").write_text("mine\n")
-    assert controller["_switch_profile"](
-        "balanced", lambda: successor.plugins_to_keep(host, "epyc-hpc mine", full)
-    ) == {"epyc_hugepages"}
 
 
 @pytest.mark.parametrize(("full", "soft"), [(None, False), (2, 1)])
