@@ -5,7 +5,7 @@ import pytest
 from tests.support import machines
 from tests.support.machines import G
 from tuned_epyc.cli.main import main
-from tuned_epyc.host.doctor import exam
+from tuned_epyc.observe.doctor import exam
 
 CPU0 = "/sys/devices/system/cpu/cpu0"
 DOMAIN = "<domain><name>db</name><cputune><vcpupin vcpu='0' cpuset='0-3,^2'/></cputune></domain>"

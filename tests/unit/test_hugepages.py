@@ -5,7 +5,7 @@ import pytest
 from tests.support import machines, planning
 from tests.support.machines import G, M
 from tests.support.planning import problems
-from tuned_epyc.host import tuner
+from tuned_epyc.host import reconciler
 from tuned_epyc.host.drivers import hugepages as driver
 from tuned_epyc.host.events import Changes
 from tuned_epyc.host.keeper import Keeper
@@ -99,15 +99,15 @@ def writes(host):
 
 def test_a_shortfall_is_compacted_and_tried_again(host):
     host.grants = {0: [3, 8], 1: [3]}
-    applied, notes, *_ = tuner.apply(host, plan("per_node=8"))
-    assert [finding.actual for finding in tuner.check(host, applied.settings)] == ["8", "3"]
+    applied, notes, *_ = reconciler.apply(host, plan("per_node=8"))
+    assert [finding.actual for finding in reconciler.check(host, applied.settings)] == ["8", "3"]
     [note] = notes
     assert note.message.startswith("node 1: 3 of 8 1G pages") and "epyc-boot" in note.message
     assert writes(host).count(("node1/compact", "1")) == driver.COMPACTIONS
 
 
 def test_large_pages_go_first(host):
-    tuner.apply(
+    reconciler.apply(
         host,
         planning.plan(
             "[epyc_hugepages]\nnode.0=4\n[b]\ntype=epyc_hugepages\nsize=1G\nnode.0=1", MACHINE
@@ -119,7 +119,7 @@ def test_large_pages_go_first(host):
 def test_memory_that_went_since_planning_is_not_taken(host):
     planned = plan("node.0=32")
     host.put({"/sys/devices/system/node/node0/meminfo": f"Node 0 MemFree: {10 * G >> 10} kB"})
-    tuner.apply(host, planned)
+    reconciler.apply(host, planned)
     assert memory.persistent_pages(host, 0, G) == 6
 
 
@@ -150,7 +150,7 @@ def test_a_slow_reservation_that_gets_nowhere_ends(host, monkeypatch):
     clock = itertools.count(0, 10)
     monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
     host.grants = {0: [0]}
-    assert not tuner.apply(host, plan("node.0=8")).reserving
+    assert not reconciler.apply(host, plan("node.0=8")).reserving
 
 
 def test_pages_that_turned_surplus_return_at_no_cost():

@@ -8,7 +8,7 @@ import pytest
 from tests.support import machines, planning
 from tests.support.machines import with_device
 from tests.support.planning import failures, problems, start
-from tuned_epyc.host import tuner
+from tuned_epyc.host import reconciler
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.events import Changes
 from tuned_epyc.host.keeper import Keeper
@@ -137,7 +137,7 @@ def test_a_link_that_goes_down_and_up_unseen_keeps_its_originals(host):
     keeper.keep_up(Changes())
     assert host.read("/proc/irq/101/smp_affinity_list") == "2"
     host.put(dict.fromkeys(actions, ""))
-    tuner.restore(host)
+    reconciler.restore(host)
     assert host.state() == before
 
 
@@ -146,9 +146,9 @@ def test_2800_irqs_on_768_cpus(make_host):
     for number in range(20):
         machine = with_device(machine, f"eth{number}", number % 2, 140)
     host = make_host(machine)
-    applied, notes, *_ = tuner.apply(host, plan("", machine))
+    applied, notes, *_ = reconciler.apply(host, plan("", machine))
     Systemd(host).reload()
-    assert not notes and all(finding.passes for finding in tuner.check(host, applied.settings))
+    assert not notes and all(finding.passes for finding in reconciler.check(host, applied.settings))
     assert len(host.irq_load()) == 768 and set(host.irq_load().values()) == {3, 4}
     assert sum(change[0] == "save" for change in host.changes) == 3
 
@@ -157,31 +157,31 @@ def test_2800_irqs_on_768_cpus(make_host):
 def test_an_irq_that_the_kernel_manages_is_reported_and_passes(host, small_machine, number):
     host.refusing_irqs = {101: number}
     host.put({"/sys/kernel/irq/101/chip_name": "VMD-MSI"})
-    applied, notes, *_ = tuner.apply(host, plan("", small_machine))
-    states = Counter(finding.state for finding in tuner.check(host, applied.of(Route)))
-    assert (states, notes, tuner.restore(host)) == ({State.OK: 5, State.FIXED: 3}, [], [])
+    applied, notes, *_ = reconciler.apply(host, plan("", small_machine))
+    states = Counter(finding.state for finding in reconciler.check(host, applied.of(Route)))
+    assert (states, notes, reconciler.restore(host)) == ({State.OK: 5, State.FIXED: 3}, [], [])
 
 
 @pytest.mark.parametrize("number", [errno.EACCES, errno.EPERM])
 def test_a_security_policy_is_not_taken_for_the_kernel(host, small_machine, number):
     before = host.state()
     host.denied, host.denial = "/proc/irq", number
-    applied, notes, *_ = tuner.apply(host, plan("", small_machine))
-    states = Counter(finding.state for finding in tuner.check(host, applied.of(Route)))
+    applied, notes, *_ = reconciler.apply(host, plan("", small_machine))
+    states = Counter(finding.state for finding in reconciler.check(host, applied.of(Route)))
     assert (states, len(notes)) == ({State.DRIFT: 6, State.FIXED: 2}, 6)
     host.denied = ()
-    tuner.apply(host, applied)
+    reconciler.apply(host, applied)
     host.denied = "/proc/irq"
-    assert len(tuner.restore(host)) == 6
+    assert len(reconciler.restore(host)) == 6
     host.denied = ()
-    assert (tuner.restore(host), host.state()) == ([], before)
+    assert (reconciler.restore(host), host.state()) == ([], before)
 
 
 def test_a_full_cpu_passes_its_irqs_on_until_none_is_left(host, small_machine):
     host.free_vectors = {0: 0, 1: 0, 2: 1, 3: 1}
-    applied, [note], *_ = tuner.apply(host, plan("match=eth0\ncpus=0-3", small_machine))
+    applied, [note], *_ = reconciler.apply(host, plan("match=eth0\ncpus=0-3", small_machine))
     assert "IRQ 102 (eth0-2)" in note.message and "CPUs 0-3 have no free vector" in note.message
-    findings = tuner.check(host, applied.of(Route))
+    findings = reconciler.check(host, applied.of(Route))
     assert [(f.actual, f.passes) for f in findings] == [("2", True), ("3", True), ("0-15", False)]
 
 
@@ -189,12 +189,12 @@ def test_an_effective_cpu_outside_the_set_fails_once_interrupts_arrive(host, sma
     host.put(
         {"/proc/irq/100/effective_affinity_list": 7, "/sys/kernel/irq/100/per_cpu_count": "0,50"}
     )
-    applied, _, *_ = tuner.apply(host, plan("", small_machine))
+    applied, _, *_ = reconciler.apply(host, plan("", small_machine))
     host.put({"/sys/kernel/irq/100/per_cpu_count": "0,53"})
-    assert tuner.check(host, applied.of(Route))[0].passes
+    assert reconciler.check(host, applied.of(Route))[0].passes
     host.put({"/sys/kernel/irq/100/per_cpu_count": "0,150,"})
     assert "wanted 0, actual 7 (the kernel delivers it outside" in str(
-        tuner.check(host, applied.of(Route))[0]
+        reconciler.check(host, applied.of(Route))[0]
     )
 
 
@@ -241,11 +241,11 @@ def test_more_queues_are_routed_and_nothing_else_is_written(host, small_machine)
 
 def test_rollback_gives_no_device_the_value_of_another(host, small_machine):
     host.put({"/proc/irq/100/smp_affinity_list": 9})
-    tuner.apply(host, plan("", small_machine))
+    reconciler.apply(host, plan("", small_machine))
     eth0 = small_machine.devices[0]
     replace_device(host, eth0, None)
     machines.write_device(eth0._replace(address="0000:09:00.0"), host.root, "5")
-    tuner.restore(host)
+    reconciler.restore(host)
     assert host.read("/proc/irq/100/smp_affinity_list") == "5"
 
 
@@ -285,4 +285,4 @@ def test_a_legacy_line_is_restored_whatever_its_handlers_are_by_then(host, later
     assert host.read(affinity) != "3-9"
     host.put({actions: later})
     keeper.keep_up(Changes(devices=True))
-    assert (tuner.restore(host), host.read(affinity)) == ([], "3-9")
+    assert (reconciler.restore(host), host.read(affinity)) == ([], "3-9")

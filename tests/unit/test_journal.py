@@ -11,7 +11,7 @@ import pytest
 from tests.support import machines
 from tests.support.kernel import Killed
 from tests.support.planning import failures, start
-from tuned_epyc.host import applied, journal, tuner
+from tuned_epyc.host import applied, journal, reconciler
 from tuned_epyc.host.events import Changes
 from tuned_epyc.policy.settings import Knob
 
@@ -35,7 +35,7 @@ def host(make_host):
     [
         (None, lambda host: start(host, FIRST)),
         (FIRST, lambda host: start(host, SECOND)),
-        (FIRST, tuner.restore),
+        (FIRST, reconciler.restore),
     ],
     ids=["apply", "switch", "rollback"],
 )
@@ -53,7 +53,7 @@ def test_a_kill_after_any_single_change_loses_nothing(make_host, prepare, action
             host.dies_after = None
         if restarts:
             assert not failures(start(host, FIRST)), host.changes
-        assert tuner.restore(host) == []
+        assert reconciler.restore(host) == []
         assert host.state() == before, host.changes
         assert host.entries(journal.STATE_FOLDER) == ["lock"]
         shutil.rmtree(host.root)
@@ -94,7 +94,7 @@ def test_a_damaged_journal_stops_every_change(host, damage, message):
     before = host.state()
     assert message in str(start(host, SECOND).verify()[1])
     with pytest.raises(journal.JournalError, match=message):
-        tuner.restore(host)
+        reconciler.restore(host)
     assert (host.state(), host.read(journal.JOURNAL)) == (before, damaged.strip())
 
 
@@ -107,11 +107,11 @@ def test_a_full_disk_stops_an_apply_but_no_rollback(host):
     start(host, FIRST)
     host.is_full = True
     # systemd will not reload, so irqbalance waits. Every process has its CPUs back.
-    assert "systemd failed at Reload" in str(tuner.restore(host))
+    assert "systemd failed at Reload" in str(reconciler.restore(host))
     files, affinities, _ = host.state()
     assert files.items() >= before[0].items() and affinities == before[1]
     host.is_full = False
-    assert tuner.restore(host) == []
+    assert reconciler.restore(host) == []
     assert host.state() == before and not host.exists(journal.JOURNAL)
 
 
@@ -136,7 +136,7 @@ def test_a_journal_of_format_1_restores_everything(host):
     start(host, FIRST)
     stored = Path(__file__).with_name("stored") / "journal-1.json"
     host.put({journal.JOURNAL: json.dumps(json.loads(stored.read_text()))})
-    assert tuner.restore(host) == []
+    assert reconciler.restore(host) == []
     assert host.state() == before
 
 
@@ -163,6 +163,6 @@ def test_an_event_in_the_middle_of_a_restore_waits_for_it(host, monkeypatch):
         remove(name)
 
     monkeypatch.setattr(host, "remove", interrupted)
-    assert tuner.restore(host) == []
+    assert reconciler.restore(host) == []
     event.join()
     assert (waited, host.state()) == ([True], before)

@@ -7,7 +7,7 @@ import pytest
 from tests.support import machines
 from tests.support.kernel import KERNEL_THREAD
 from tests.support.planning import failures, start
-from tuned_epyc.host import tuner
+from tuned_epyc.host import reconciler
 from tuned_epyc.host.events import Changes
 from tuned_epyc.machine import memory
 from tuned_epyc.policy import numa, values
@@ -105,7 +105,7 @@ def test_a_late_device_costs_no_other_pool_its_cpus(host, small_machine):
 def test_one_slice_can_be_written_again(host):
     keeper = start(host, STEER + "pool.db=1 core")
     host.put({"/sys/fs/cgroup/epyc.slice/epyc-db.slice/cpuset.cpus": "7"})
-    tuner.apply(host, keeper.plan, lambda setting: setting.label == "epyc-db.slice")
+    reconciler.apply(host, keeper.plan, lambda setting: setting.label == "epyc-db.slice")
     assert failures(keeper) == []
 
 
@@ -140,7 +140,7 @@ def test_a_knob_of_words_is_one_row_of_the_table(host, monkeypatch):
     host.put({path: "always [madvise] never"})
     assert failures(start(host, "[epyc_numa]\ndefrag=Never")) == []
     assert host.read(path) == "never"
-    assert (tuner.restore(host), host.read(path)) == ([], "madvise")
+    assert (reconciler.restore(host), host.read(path)) == ([], "madvise")
 
 
 def test_the_latency_tracers_stay_on_their_cpus(host):

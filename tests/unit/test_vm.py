@@ -10,7 +10,8 @@ from tests.support import machines
 from tests.support.machines import G, M, write_tree
 from tuned_epyc.errors import FitError
 from tuned_epyc.host import libvirt
-from tuned_epyc.policy import guests, planner
+from tuned_epyc.policy import planner
+from tuned_epyc.workloads import vms
 
 EXISTING = """<domain type="kvm" xmlns:qemu="http://libvirt.org/schemas/domain/qemu/1.0">
   <name>db</name>
@@ -217,12 +218,12 @@ def test_refusals(host, command, words, message):
 def test_placements_never_overlap_or_overdraw(seed):
     rng = random.Random(seed)
     machine = machines.random_machine(rng)
-    layout, spare = planner.default_layout(machine), guests.spare_memory(machine, {}, None, [])
-    placer, used = guests.Placer(machine, layout, machine.cpus, spare), set()
+    layout, spare = planner.default_layout(machine), vms.spare_memory(machine, {}, None, [])
+    placer, used = vms.Placer(machine, layout, machine.cpus, spare), set()
     for _ in range(8):
         vcpus, memory = rng.randint(1, max(1, len(machine.cpus) // 3)), rng.randint(2, 90000) * M
         try:
-            placement = placer.place(vcpus, memory, [guests.ORDINARY])
+            placement = placer.place(vcpus, memory, [vms.ORDINARY])
         except FitError:
             continue
         assert (len(set(placement.cpus)), placement.memory) == (vcpus, memory)

@@ -17,7 +17,6 @@ class Argument:
 
 
 class Command(NamedTuple):
-    module: str  # Imported only when it runs. Its function has the command's name.
     help: str
     arguments: tuple[Argument, ...]
 
@@ -48,14 +47,12 @@ _LAYOUT = (
 )
 
 COMMANDS = {
-    "topology": Command("shape", "draw sockets, nodes, L3s, cores and devices by role", _LAYOUT),
+    "topology": Command("draw sockets, nodes, L3s, cores and devices by role", _LAYOUT),
     "cpus": Command(
-        "shape",
         "print the packed list of the CPUs that a selector names",
         (Argument("selector", "such as numa:all.l3:0", metavar="SELECTOR", nargs="+"), *_LAYOUT),
     ),
     "plan": Command(
-        "comparison",
         "show what the epyc sections of a profile would do",
         (
             Argument("profile", "names, or a profile's folder", metavar="PROFILE", nargs="+"),
@@ -63,11 +60,8 @@ COMMANDS = {
             *_PLANNING,
         ),
     ),
-    "status": Command(
-        "comparison", "compare what is wanted with what the kernel has", (_ALL, _JSON)
-    ),
+    "status": Command("compare what is wanted with what the kernel has", (_ALL, _JSON)),
     "doctor": Command(
-        "diagnosis",
         "find what on this host works against the tuning",
         (
             Argument(
@@ -77,7 +71,6 @@ COMMANDS = {
         ),
     ),
     "run": Command(
-        "launch",
         "start a command in a pool, or on the CPUs of a selector",
         (
             Argument("--pool", "join this pool's slice", metavar="NAME"),
@@ -87,7 +80,6 @@ COMMANDS = {
         ),
     ),
     "vm": Command(
-        "placement",
         "print libvirt XML that places VMs by the layout",
         (
             Argument("--vcpus", "for each VM (default: as in --into)", metavar="N"),
@@ -110,7 +102,6 @@ COMMANDS = {
         ),
     ),
     "export": Command(
-        "exporting",
         "print the layout in another tool's terms",
         (
             Argument(
@@ -121,7 +112,6 @@ COMMANDS = {
         ),
     ),
     "install": Command(
-        "upkeep",
         "put the plugins and profiles where this host's TuneD looks",
         (
             Argument("--root", "for packagers: only copy the files, under here", metavar="DIR"),
@@ -132,11 +122,10 @@ COMMANDS = {
         ),
     ),
     "uninstall": Command(
-        "upkeep",
         "restore the host, and remove what install put there",
         (_flag("--keep-files", "for packagers: only leave the profile and restore the host"),),
     ),
-    "restore": Command("upkeep", "replay the journal when no daemon is left to", ()),
+    "restore": Command("replay the journal when no daemon is left to", ()),
 }
 
 

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from tuned_epyc.cli.definitions import COMMANDS, build_parser
+from tuned_epyc.cli.definitions import build_parser
 from tuned_epyc.errors import EpycError, InactiveError
 
 BAD_INPUT, INACTIVE = 2, 3
@@ -18,8 +18,8 @@ def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
     arguments = build_parser(words[0] if words else "").parse_args(words)
     try:
-        module = importlib.import_module(f"tuned_epyc.cli.{COMMANDS[arguments.verb].module}")
-        status: int = getattr(module, arguments.verb)(arguments)
+        command = importlib.import_module(f"tuned_epyc.cli.commands.{arguments.verb}")
+        status: int = command.main(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.

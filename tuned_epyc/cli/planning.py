@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from tuned_epyc.cli import subject
+from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.errors import InputError, quote
-from tuned_epyc.host import tuner
+from tuned_epyc.host import reconciler
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.plugins import locate
@@ -38,7 +38,7 @@ def make_plan(arguments: Namespace, profiles: Sequence[str], machine: Machine) -
         raise InputError(
             f"{name} has no epyc sections; choose an epyc-* profile, or a child of one"
         )
-    facts = Facts() if arguments.machine else tuner.gather_facts(Host())
+    facts = Facts() if arguments.machine else reconciler.gather_facts(Host())
     plan = planner.make_plan(name, sections, machine, facts)
     if arguments.verb != "plan":
         for problem in plan.problems:
@@ -48,4 +48,4 @@ def make_plan(arguments: Namespace, profiles: Sequence[str], machine: Machine) -
 
 def _overrides(assignments: Sequence[str]) -> dict[str, str]:
     parse = partial(variables.assignment, if_malformed="write VAR=VALUE")
-    return dict(subject.option("--set", text, parse) for text in assignments)
+    return dict(parse_flag("--set", text, parse) for text in assignments)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from tuned_epyc.errors import EpycError, HostError
-from tuned_epyc.host import applied, tasks, tuner
+from tuned_epyc.host import applied, reconciler, tasks
 from tuned_epyc.host.drivers.base import Finding
 from tuned_epyc.host.events import Changes, Watcher
 from tuned_epyc.host.system import Host
@@ -40,7 +40,9 @@ class Keeper:
         self._irqs, self._machine = host.entries("/proc/irq"), read_machine(host)
         self._planned_cpus = self._machine.cpus
         self._thread_ids = tasks.kernel_thread_ids(host)
-        self.plan = planner.make_plan(profile, sections, self._machine, tuner.gather_facts(host))
+        self.plan = planner.make_plan(
+            profile, sections, self._machine, reconciler.gather_facts(host)
+        )
 
     def hold(self, why: str) -> None:
         """Keeps the applied plan, since the sections cannot be trusted. Verify fails."""
@@ -69,7 +71,7 @@ class Keeper:
         with self._lock:
             problems = [*self.plan.problems, *filter(None, [self._failure])]
             try:
-                return tuner.check(self._host, self.plan.settings), problems
+                return reconciler.check(self._host, self.plan.settings), problems
             except HostError as error:
                 return [], [Remark("journal", str(error))]
 
@@ -130,7 +132,9 @@ class Keeper:
         plan, planned_cpus = planner.reroute(self.plan, self._sections, machine), self._planned_cpus
         has_new_cpus = not machine.cpus <= planned_cpus
         if has_new_cpus or following.awaited(plan):
-            fresh = planner.replan(plan, self._sections, machine, tuner.gather_facts(self._host))
+            fresh = planner.replan(
+                plan, self._sections, machine, reconciler.gather_facts(self._host)
+            )
             if has_new_cpus or following.ends_a_wait(fresh, plan):
                 plan, planned_cpus = fresh, machine.cpus
         renewed = following.renewed_devices(self._machine, machine)
@@ -147,13 +151,13 @@ class Keeper:
             ids = tasks.kernel_thread_ids(self._host)
             born = ids - self._thread_ids
             if movable := [n for n in born if tasks.movable_kernel_thread(self._host, n)]:
-                for note in tuner.move_kernel_threads(self._host, setting, movable):
+                for note in reconciler.move_kernel_threads(self._host, setting, movable):
                     self._say(note)
             self._thread_ids = ids
 
     def _apply(self, plan: Plan, touch: Callable[[Setting], bool] | None = None) -> Collection[str]:
         """Returns the keys of the pools that it left growing."""
-        self.plan, notes, needs_reload, reserving = tuner.apply(self._host, plan, touch)
+        self.plan, notes, needs_reload, reserving = reconciler.apply(self._host, plan, touch)
         self._reserving = {*self._reserving, *reserving}
         self._needs_reload |= needs_reload
         self._kernel_threads = self.plan.of(KernelThreads)

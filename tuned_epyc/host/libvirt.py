@@ -8,8 +8,8 @@ from xml.etree.ElementTree import Element
 from tuned_epyc.errors import InputError, quote
 from tuned_epyc.machine import memory, xmlfile
 from tuned_epyc.machine.tree import Tree
-from tuned_epyc.policy import domainxml
-from tuned_epyc.policy.guests import Claim
+from tuned_epyc.workloads import domain_xml
+from tuned_epyc.workloads.vms import Claim
 
 DAEMONS = ("libvirtd.service", "virtqemud.service")
 _DEFINED, _RUNNING = "/etc/libvirt/qemu", "/run/libvirt/qemu"
@@ -21,7 +21,7 @@ def read_domain(path: str) -> Element:
         domain = root.find("domain") if root.tag == "domstatus" else root
         if domain is None or domain.tag != "domain":
             raise InputError("it is no libvirt domain; write one with virsh dumpxml")
-        domainxml.claim_of(domain)
+        domain_xml.claim_of(domain)
     except FileNotFoundError:
         advice = "write one with virsh dumpxml --inactive --security-info NAME"
         raise InputError(f"there is no file {quote(path)}; {advice}") from None
@@ -37,7 +37,7 @@ def claims(tree: Tree) -> list[Claim]:
         for name in sorted(os.listdir(tree.path(folder))) if tree.exists(folder) else ():
             if name.endswith(".xml"):
                 domain = read_domain(tree.path(f"{folder}/{name}"))
-                found[name] = domainxml.claim_of(
+                found[name] = domain_xml.claim_of(
                     domain, default_page, is_running=folder == _RUNNING
                 )
     return list(found.values())

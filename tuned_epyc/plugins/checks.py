@@ -12,7 +12,7 @@ import tuned.plugins
 from tuned import consts
 
 from tuned_epyc.errors import InputError, quote, suggestion
-from tuned_epyc.host import tuner
+from tuned_epyc.host import reconciler
 from tuned_epyc.host.system import Host
 from tuned_epyc.plugins import callers, loader, variables_file
 from tuned_epyc.plugins.loader import planned_machine
@@ -55,7 +55,7 @@ def _refuse_or_hold(units: Iterable[Any], message: str) -> None:
     So the profile loads, and its sections tell the plugins to hold what is applied.
     """
     is_switch = callers.in_this_thread("tuned.daemon.controller", "_switch_profile")
-    if is_switch or planned_machine.get() or not tuner.is_applied(Host()):
+    if is_switch or planned_machine.get() or not reconciler.is_applied(Host()):
         raise InputError(message)
     for unit in units:
         if unit.type in POLICIES:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuned_epyc.errors import HostError, InputError, some
-from tuned_epyc.host import applied, journal, tuner
+from tuned_epyc.host import applied, journal, reconciler
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.plugins import locate
@@ -106,7 +106,7 @@ def deactivate(host: Host) -> None:
         commands().save_active_profile(None, True)
         if _needs_us(host, post_loaded):
             commands().save_post_loaded_profile(None)
-    if host.exists(journal.STATE_FOLDER) and (failures := tuner.restore(host)):
+    if host.exists(journal.STATE_FOLDER) and (failures := reconciler.restore(host)):
         raise HostError(f"{some(failures)}; run tuned-epyc restore again, or reboot")
 
 

@@ -12,7 +12,7 @@ from tuned import consts
 from tuned.plugins.base import log
 
 from tuned_epyc.errors import EpycError
-from tuned_epyc.host import tuner
+from tuned_epyc.host import reconciler
 from tuned_epyc.host.bus import ConnectedHost
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.keeper import Keeper
@@ -92,7 +92,7 @@ class Session:
         with self._guard("tell what comes next"):
             keep = successor.plugins_to_keep(self._host, profile, rollback)
         with self._guard("roll back"):
-            for failure in tuner.restore(self._host, keep):
+            for failure in reconciler.restore(self._host, keep):
                 say(failure)
 
     def close(self) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from tuned_epyc.errors import some
 from tuned_epyc.host import tasks
-from tuned_epyc.host.doctor.exam import Advice, Exam
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.machine.tree import CPU_FOLDER
+from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.policy.settings import Hugepages, Knob, Route
 
 _KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"

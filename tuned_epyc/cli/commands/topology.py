@@ -1,39 +1,25 @@
-"""tuned-epyc cpus and topology."""
+"""tuned-epyc topology draws the machine and the role of each core."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Mapping
 
-from tuned_epyc.cli import output, subject
+from tuned_epyc.cli import inputs
+from tuned_epyc.cli.rendering import text
 from tuned_epyc.machine import zen
-from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy import selectors
 
 
-def cpus(arguments: Namespace) -> int:
-    selector = selectors.parse(" ".join(arguments.selector))
-    machine = subject.machine_of(arguments, devices=selector.uses("os", "pci"))
-    needs_plan = selector.uses("role") or arguments.profile
-    chosen = subject.select(
-        selector, machine, subject.plan_of(arguments, machine) if needs_plan else None
-    )
-    if arguments.json:
-        output.print_json({"cpus": chosen, "count": len(chosen)})
-    else:
-        print(pack(chosen))
-    return 0
+def main(arguments: Namespace) -> int:
+    from tuned_epyc.cli.rendering import picture
 
-
-def topology(arguments: Namespace) -> int:
-    from tuned_epyc.cli import picture
-
-    machine = subject.machine_of(arguments)
-    plan = subject.plan_of(arguments, machine)
+    machine = inputs.machine_of(arguments)
+    plan = inputs.plan_of(arguments, machine)
     roles = plan.layout.roles if plan and plan.layout.pools else {}
     if arguments.json:
-        output.print_json(_document(machine, roles))
+        text.print_json(_document(machine, roles))
     else:
         print(picture.draw(machine, roles))
     return 0

@@ -1,4 +1,4 @@
-"""tuned-epyc vm."""
+"""tuned-epyc vm prints libvirt XML that places VMs."""
 
 from __future__ import annotations
 
@@ -6,22 +6,25 @@ from argparse import Namespace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from tuned_epyc.cli import output, subject
+from tuned_epyc.cli import inputs
+from tuned_epyc.cli.flags import parse_flag
+from tuned_epyc.cli.rendering import text
 from tuned_epyc.errors import FitError, HostError, InputError, quote
 from tuned_epyc.host import libvirt
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset, memory, xmlfile
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy import domainxml, guests, hugepages, planner, values
-from tuned_epyc.policy.guests import Claim, Placement
+from tuned_epyc.policy import hugepages, planner, values
 from tuned_epyc.policy.plan import LEFTOVER_POOL, Plan
+from tuned_epyc.workloads import domain_xml, vms
+from tuned_epyc.workloads.vms import Claim, Placement
 
 
-def vm(arguments: Namespace) -> int:
+def main(arguments: Namespace) -> int:
     domains = _domains(arguments)
     vcpus, size = _size(arguments, domains[0])
-    machine = subject.machine_of(arguments, devices=bool(arguments.cpus))
-    plan = subject.plan_of(arguments, machine)
+    machine = inputs.machine_of(arguments, devices=bool(arguments.cpus))
+    plan = inputs.plan_of(arguments, machine)
     reserved = hugepages.reserved(machine, plan if arguments.profile else None)
     placer = _placer(arguments, machine, plan, reserved, domains[0].findtext("name", "").strip())
     sizes = [] if arguments.no_hugepages else sorted({size for _, size in reserved}, reverse=True)
@@ -34,18 +37,18 @@ def vm(arguments: Namespace) -> int:
     for domain in domains:
         name = domain.findtext("name", "").strip()
         try:
-            placement = placer.place(vcpus, size, sizes or [guests.ORDINARY])
+            placement = placer.place(vcpus, size, sizes or [vms.ORDINARY])
         except FitError as error:
             other = ", or use --no-hugepages" if sizes else ""
             raise FitError(f"{name}: {error}. Ask for less, widen --cpus{other}") from None
-        domainxml.merge(domain, placement, machine)
+        domain_xml.merge(domain, placement, machine)
         results.append((name, placement, xmlfile.render(domain)))
     _deliver(arguments, results)
     return 0
 
 
 def _domains(arguments: Namespace) -> list[Element]:
-    count = subject.option("--count", arguments.count, values.cpu_count)
+    count = parse_flag("--count", arguments.count, values.cpu_count)
     if arguments.into:
         if count > 1 or arguments.name:
             raise InputError(
@@ -56,37 +59,33 @@ def _domains(arguments: Namespace) -> list[Element]:
     if not name.isprintable() or "/" in name:
         raise InputError(f"--name {quote(name)}: leave out slashes and control characters")
     names = [name] if count == 1 else [f"{name}{number}" for number in range(1, count + 1)]
-    return [*map(domainxml.new_domain, names)]
+    return [*map(domain_xml.new_domain, names)]
 
 
 def _size(arguments: Namespace, domain: Element) -> tuple[int, int]:
     vcpus = arguments.vcpus or domain.findtext("vcpu")
-    own_memory = domainxml.size_of(domain.find("memory"))
+    own_memory = domain_xml.size_of(domain.find("memory"))
     if not vcpus or not (arguments.memory or own_memory):
         raise InputError("give --vcpus and --memory, such as --vcpus 16 --memory 64G")
-    size = (
-        subject.option("--memory", arguments.memory, values.size)
-        if arguments.memory
-        else own_memory
-    )
+    size = parse_flag("--memory", arguments.memory, values.size) if arguments.memory else own_memory
     if size < 2 << 20:
         raise InputError(f"--memory {values.format_size(size)}: a VM needs 2M at least")
-    return subject.option("--vcpus", vcpus, values.cpu_count), size
+    return parse_flag("--vcpus", vcpus, values.cpu_count), size
 
 
 def _placer(
-    arguments: Namespace, machine: Machine, plan: Plan | None, reserved: guests.Memory, name: str
-) -> guests.Placer:
+    arguments: Namespace, machine: Machine, plan: Plan | None, reserved: vms.Memory, name: str
+) -> vms.Placer:
     layout = plan.layout if plan else planner.default_layout(machine)
     if arguments.cpus:
-        cpus = subject.chosen_cpus(arguments, machine, plan)
+        cpus = inputs.chosen_cpus(arguments, machine, plan)
     elif layout.pools:
         cpus = layout.pools.get(LEFTOVER_POOL, cpuset.NO_CPUS)
     else:
         cpus = machine.cpus - layout.housekeeping
     default_page = 0 if arguments.machine else memory.default_page_size(Host())
     claims = [
-        domainxml.claim_of(libvirt.read_domain(path), default_page) for path in arguments.avoid
+        domain_xml.claim_of(libvirt.read_domain(path), default_page) for path in arguments.avoid
     ]
     claims += [] if arguments.machine or arguments.ignore_domains else _host_claims()
     # A domain that is placed anew gives up what it had.
@@ -98,9 +97,7 @@ def _placer(
             (n, size): size * memory.pool_count(Host(), n, size, "free") for n, size in reserved
         }
     free = cpus - cpuset.union(claim.cpus for claim in claims)
-    return guests.Placer(
-        machine, layout, free, guests.spare_memory(machine, reserved, unused, claims)
-    )
+    return vms.Placer(machine, layout, free, vms.spare_memory(machine, reserved, unused, claims))
 
 
 def _host_claims() -> list[Claim]:
@@ -123,7 +120,7 @@ def _deliver(arguments: Namespace, results: list[tuple[str, Placement, str]]) ->
         for path, (_, _, xml) in zip(paths, results):
             path.write_text(xml + "\n", encoding="utf-8")
     if arguments.json:
-        output.print_json({"vms": [_document(*result) for result in results]})
+        text.print_json({"vms": [_document(*result) for result in results]})
     elif not arguments.output_dir:
         print("\n".join(xml for _, _, xml in results))
 

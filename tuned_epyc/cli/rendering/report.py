@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tuned_epyc.cli.output import BOLD, CYAN, GREEN, RED, YELLOW, paint, wrap
+from tuned_epyc.cli.rendering.text import BOLD, CYAN, GREEN, RED, YELLOW, paint, wrap
 from tuned_epyc.errors import counted, some
 from tuned_epyc.host.drivers.base import Finding, State
 from tuned_epyc.machine.cpuset import pack, union

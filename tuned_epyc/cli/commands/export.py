@@ -1,21 +1,23 @@
-"""tuned-epyc export."""
+"""tuned-epyc export prints the layout in another tool's terms."""
 
 from __future__ import annotations
 
 import os
 from argparse import Namespace
 
-from tuned_epyc.cli import output, subject
+from tuned_epyc.cli import inputs
+from tuned_epyc.cli.rendering import text
 from tuned_epyc.errors import FitError
-from tuned_epyc.policy import exports, hugepages, planner
+from tuned_epyc.policy import hugepages, planner
+from tuned_epyc.workloads import exports
 
 
-def export(arguments: Namespace) -> int:
-    machine = subject.machine_of(arguments, devices=bool(arguments.cpus))
-    plan = subject.plan_of(arguments, machine)
+def main(arguments: Namespace) -> int:
+    machine = inputs.machine_of(arguments, devices=bool(arguments.cpus))
+    plan = inputs.plan_of(arguments, machine)
     layout = plan.layout if plan else planner.default_layout(machine)
     if arguments.cpus:
-        work = subject.chosen_cpus(arguments, machine, plan)
+        work = inputs.chosen_cpus(arguments, machine, plan)
     elif layout.pools or arguments.tool in ("kubelet", "nova"):  # Those two need CPUs for the OS.
         work = machine.cpus - layout.housekeeping
     else:
@@ -32,7 +34,7 @@ def export(arguments: Namespace) -> int:
     else:
         result = (exports.openmp if arguments.tool == "openmp" else exports.kubelet)(machine, work)
     if arguments.json:
-        output.print_json({"tool": arguments.tool, "values": result.values})
+        text.print_json({"tool": arguments.tool, "values": result.values})
     else:
         print(result.text)
     return 0

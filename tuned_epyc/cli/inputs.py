@@ -1,31 +1,24 @@
-"""The machine and the plan that a command is about.
+"""Reads the machine, the plan and the CPUs that a command's arguments name.
 
 cpus and topology run often, so what only a plan needs is imported when there is one.
 """
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from tuned_epyc.errors import InactiveError, InputError, quote
+from tuned_epyc.cli.flags import parse_flag
+from tuned_epyc.errors import HostError, InactiveError, InputError
 from tuned_epyc.machine import source
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.model import Machine
 
 if TYPE_CHECKING:
+    from tuned_epyc.host.system import Host
     from tuned_epyc.policy.plan import Plan
     from tuned_epyc.policy.selectors import Selector
-
-T = TypeVar("T")
-
-
-def option(name: str, text: str, parse: Callable[[str], T]) -> T:
-    try:
-        return parse(text.strip())
-    except InputError as error:
-        raise InputError(f"{name} {quote(text)}: {error}") from None
 
 
 def machine_of(arguments: Namespace, *, devices: bool = True) -> Machine:
@@ -60,4 +53,12 @@ def select(selector: Selector, machine: Machine, plan: Plan | None) -> CpuSet:
 def chosen_cpus(arguments: Namespace, machine: Machine, plan: Plan | None) -> CpuSet:
     from tuned_epyc.policy import selectors
 
-    return select(option("--cpus", arguments.cpus, selectors.parse), machine, plan)
+    return select(parse_flag("--cpus", arguments.cpus, selectors.parse), machine, plan)
+
+
+def host_for_root(arguments: Namespace) -> Host:
+    from tuned_epyc.host.system import Host
+
+    if os.geteuid():
+        raise HostError(f"{arguments.verb} needs root; use sudo")
+    return Host()

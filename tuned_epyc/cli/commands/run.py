@@ -10,7 +10,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from tuned_epyc.cli import subject
+from tuned_epyc.cli import inputs
 from tuned_epyc.errors import HostError, InputError, quote
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import source
@@ -23,15 +23,15 @@ from tuned_epyc.policy.settings import Slice, pool_slice
 NOT_FOUND = 127
 
 
-def run(arguments: Namespace) -> int:
+def main(arguments: Namespace) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command or bool(arguments.pool) == bool(arguments.cpus):
         raise InputError(
             "write tuned-epyc run --pool NAME -- COMMAND, or --cpus SELECTOR for --pool"
         )
     selector = selectors.parse(arguments.cpus or f"pool:{arguments.pool}")
-    machine, plan = source.load("/", devices=selector.uses("os", "pci")), subject.active_plan()
-    cpus = subject.select(selector, machine, plan)
+    machine, plan = source.load("/", devices=selector.uses("os", "pci")), inputs.active_plan()
+    cpus = inputs.select(selector, machine, plan)
     if not shutil.which(command[0]):
         print(f"tuned-epyc: {quote(command[0])}: command not found", file=sys.stderr)
         return NOT_FOUND

@@ -1,4 +1,4 @@
-"""tuned-epyc doctor."""
+"""tuned-epyc doctor reports what works against the tuning."""
 
 from __future__ import annotations
 
@@ -7,31 +7,33 @@ from argparse import Namespace
 from functools import partial
 from itertools import chain
 
-from tuned_epyc.cli import output, subject
-from tuned_epyc.cli.output import BOLD, RED, YELLOW, paint, wrap
+from tuned_epyc.cli import inputs
+from tuned_epyc.cli.flags import parse_flag
+from tuned_epyc.cli.rendering import text
+from tuned_epyc.cli.rendering.text import BOLD, RED, YELLOW, paint, wrap
 from tuned_epyc.errors import EpycError, InputError, some
-from tuned_epyc.host import tuner
-from tuned_epyc.host.doctor import competitors, platform, tuning, vms, workload
-from tuned_epyc.host.doctor.exam import Advice, Exam
+from tuned_epyc.host import reconciler
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.source import read_machine
+from tuned_epyc.observe.doctor import competitors, platform, tuning, vms, workload
+from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.plugins import locate
 from tuned_epyc.policy import planner, values
 
 MAX_SECONDS = 3600
 
 
-def doctor(arguments: Namespace) -> int:
-    seconds = subject.option(
+def main(arguments: Namespace) -> int:
+    seconds = parse_flag(
         "--seconds", arguments.seconds, partial(values.whole_number, least=1, most=MAX_SECONDS)
     )
     host = Host()
-    exam = Exam(host, read_machine(host), subject.active_plan(), {}, seconds)
+    exam = Exam(host, read_machine(host), inputs.active_plan(), {}, seconds)
     if exam.plan:
         _read_profile(exam, exam.plan.profile)
     findings = examine(exam)
     if arguments.json:
-        output.print_json({"findings": [f._asdict() for f in findings], "unread": exam.unread})
+        text.print_json({"findings": [f._asdict() for f in findings], "unread": exam.unread})
     else:
         print(render(findings, exam.unread))
     return 1 if findings else 0
@@ -45,7 +47,7 @@ def _read_profile(exam: Exam, profile: str) -> None:
         exam.cpu_options = loader.stock_options(profile, "cpu")
         sections = loader.load_sections(profile, exam.machine)
         exam.saved = planner.make_plan(
-            profile, sections, exam.machine, tuner.gather_facts(exam.host)
+            profile, sections, exam.machine, reconciler.gather_facts(exam.host)
         )
     except EpycError as error:
         # An ordinary user may just be unable to read it.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tuned_epyc.errors import counted, some
-from tuned_epyc.host.doctor.exam import Advice, Exam
 from tuned_epyc.machine import zen
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.machine.tree import CPU_FOLDER
+from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.policy.values import format_size
 
 # Firmware and the kernel take a little of some nodes.

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from tuned_epyc.errors import some
 from tuned_epyc.host import libvirt
-from tuned_epyc.host.doctor.exam import Advice, Exam
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.policy import values
 from tuned_epyc.policy.settings import Confinement, Hugepages
 from tuned_epyc.policy.values import format_size

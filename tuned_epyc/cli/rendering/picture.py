@@ -9,7 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, groupby
 from typing import NamedTuple
 
-from tuned_epyc.cli.output import BLUE, BOLD, CYAN, GREEN, MAGENTA, YELLOW, flow, paint, wrap
+from tuned_epyc.cli.rendering.text import (
+    BLUE,
+    BOLD,
+    CYAN,
+    GREEN,
+    MAGENTA,
+    YELLOW,
+    flow,
+    paint,
+    wrap,
+)
 from tuned_epyc.errors import counted
 from tuned_epyc.machine import zen
 from tuned_epyc.machine.cpuset import CpuSet, pack

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from tuned_epyc.errors import some
 from tuned_epyc.host import tasks
-from tuned_epyc.host.doctor.exam import Advice, Exam
 from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.policy.values import format_size
 
 _NOTABLE_PAGES_A_SECOND = 256

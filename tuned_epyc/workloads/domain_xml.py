@@ -10,7 +10,7 @@ from tuned_epyc.errors import InputError, quote
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy.guests import ORDINARY, Claim, Placement
+from tuned_epyc.workloads.vms import ORDINARY, Claim, Placement
 
 # More vCPUs need x2APIC ids, which need interrupt remapping.
 _MAX_PLAIN_VCPUS = 255

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tuned_epyc.errors import EpycError, some
-from tuned_epyc.host import tenants, tuner
-from tuned_epyc.host.doctor.exam import Advice, Exam
+from tuned_epyc.host import reconciler, tenants
 from tuned_epyc.host.drivers.base import State
+from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.policy.plan import Plan
 from tuned_epyc.policy.settings import Slice
 
@@ -38,7 +38,7 @@ def _wants(plan: Plan) -> set[tuple[str, str]]:
 
 
 def drift(exam: Exam) -> Iterator[Advice]:
-    findings = tuner.check(exam.host, exam.plan.settings) if exam.plan else []
+    findings = reconciler.check(exam.host, exam.plan.settings) if exam.plan else []
     if exam.plan and (drifted := [f.setting.label for f in findings if f.state is State.DRIFT]):
         yield Advice(
             "drift",

@@ -1,0 +1,1 @@
+"""Each command is a file of its name, with a function main."""

@@ -1,0 +1,1 @@
+"""The commands print their results through these modules."""

@@ -1,0 +1,1 @@
+"""This package looks at the running system, and never changes it."""
