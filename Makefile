@@ -22,7 +22,7 @@ test: build/venv/ready ## every test that needs no emulator
 
 test-guest: build/venv/ready deb ## the package, on real kernels in emulated guests
 	@.ci/need $(EMULATOR) rpm git
-	$(BIN)/pytest -n $(JOBS) --durations=10 --reruns 2 --only-rerun EmulatorError tests/guest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --durations=10 tests/guest $(ARGS)
 
 lint: build/venv/ready ## ruff, mypy and the import rules
 	$(BIN)/ruff check

@@ -9,7 +9,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("GUEST_CACHE", Path.home() / ".cache/tuned-epyc"))
-RELEASES = ("bullseye", "bookworm", "trixie")
+RELEASES = ("bullseye", "bookworm", "trixie", "trixie-backports")
 
 
 def digest(*parts):

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import select
 import shutil
 import socket
 import subprocess
@@ -15,10 +14,6 @@ from . import cache
 from .shapes import TWO_SOCKETS
 
 TIMEOUT = 400
-
-
-class EmulatorError(Exception):
-    """QEMU's threads now and then run a breakpoint that the kernel has just patched out."""
 
 
 @dataclass
@@ -108,7 +103,8 @@ class Guest:
         append += " oops=panic panic=-1"  # A crash ends QEMU at once.
         options = {
             "-machine": "q35,sata=off,smbus=off",
-            "-accel": "tcg,thread=multi",
+            # Several threads race with the kernel's patching of its own code, and it dies on int3.
+            "-accel": "tcg,thread=single",
             "-display": "none",
             "-kernel": self._image / "vmlinuz",
             "-initrd": self._image / "initrd",
@@ -126,8 +122,7 @@ class Guest:
         command += ["-device", "virtserialport,chardev=agent,name=agent"]
         with open(work / "stderr", "w") as stderr:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=stderr)
-        self._agent_socket = self._connect("agent")
-        self._agent = self._agent_socket.makefile("rwb")
+        self._agent = self._connect("agent").makefile("rwb")
         self._monitor = self._connect("monitor").makefile("rwb")
         self._monitor.readline()
         self._monitor_call("qmp_capabilities")
@@ -154,19 +149,10 @@ class Guest:
     def _ask(self, request):
         try:
             _send(self._agent, request)
-            deadline = time.monotonic() + TIMEOUT
-            # A kernel can hang in its panic, and then QEMU does not end.
-            while not select.select([self._agent_socket], [], [], 2)[0]:
-                if time.monotonic() > deadline or "int3:" in self._console():
-                    raise TimeoutError
             return json.loads(self._agent.readline())
         except (OSError, ValueError) as error:
-            console = self._console()
-            kind = EmulatorError if "int3:" in console else RuntimeError
-            raise kind(f"the guest did not answer:\n{console[-3000:]}") from error
-
-    def _console(self):
-        return (self._work / "console").read_text(errors="replace")
+            console = (self._work / "console").read_text(errors="replace")
+            raise RuntimeError(f"the guest did not answer:\n{console[-3000:]}") from error
 
     def _monitor_call(self, command, **arguments):
         _send(self._monitor, {"execute": command, "arguments": arguments})

@@ -72,7 +72,7 @@ class Server(Guest):
         self.write(f"/etc/tuned/{profile}-variables.conf", lines)
 
     def child(self, parent, text, name="mine"):
-        folder = "/etc/tuned/profiles" if self.release == "trixie" else "/etc/tuned"
+        folder = "/etc/tuned/profiles" if self.release.startswith("trixie") else "/etc/tuned"
         self.write(
             f"{folder}/{name}/tuned.conf", f"[main]\ninclude={parent}\n{textwrap.dedent(text)}"
         )
