@@ -3,18 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import ClassVar, TypeVar
+
+E = TypeVar("E", bound="EpycError")
 
 
 class EpycError(Exception):
     """Anything that is reported as a message, not as a traceback."""
 
+    code: ClassVar[str] = "failure"  # Stored plans and --json show it.
+    awaits = ""
+
+    def about(self: E, subject: str) -> E:
+        """Puts the option that it concerns before the message."""
+        self.args = (f"{subject}: {self}",)
+        return self
+
 
 class InputError(EpycError):
     """A value or a file that could be right on no machine."""
 
+    code = "wrong-value"
+
+
+class UnknownNameError(InputError):
+    code = "unknown-name"
+
+
+class ConflictError(InputError):
+    """Two parts of a profile contradict each other."""
+
+    code = "conflict"
+
 
 class FitError(EpycError):
     """A well-formed request that this machine cannot meet."""
+
+    code = "does-not-fit"
+
+
+class WaitingError(FitError):
+    """The request can be met once a device or some CPUs are there, or once work has ended."""
+
+    code = "waiting"
+
+    def __init__(self, message: str, awaits: str) -> None:
+        super().__init__(message)
+        self.awaits = awaits
 
 
 class HostError(EpycError):
@@ -26,6 +61,14 @@ class InactiveError(EpycError):
 
     def __init__(self) -> None:
         super().__init__("no EPYC profile is active; run tuned-adm profile epyc-NAME")
+
+
+class ProblemsError(EpycError):
+    """Another tool would be given CPUs or pages that the profile does not really have."""
+
+    def __init__(self, profile: str, problems: Iterable[object]) -> None:
+        lines = "".join(f"\n  {problem}" for problem in problems)
+        super().__init__(f"fix the problems of {profile} first:{lines}")
 
 
 def quote(text: str) -> str:

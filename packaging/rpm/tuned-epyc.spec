@@ -8,7 +8,7 @@
 %endif
 
 Name:           tuned-epyc
-Version:        0.2.0
+Version:        0.2.1
 Release:        1%{?dist}
 Summary:        TuneD plugins and profiles for AMD EPYC servers
 License:        GPL-2.0-or-later
@@ -72,6 +72,9 @@ fi
 %{_datadir}/bash-completion/completions/tuned-epyc
 
 %changelog
+* Sat Jan 02 2027 Tunedepyc maintainers <maintainers@users.noreply.tunedepyc.example> - 0.2.1-1
+- See CHANGELOG.md
+
 * Sat Jan 02 2027 Tunedepyc maintainers <maintainers@users.noreply.tunedepyc.example> - 0.2.0-1
 - See CHANGELOG.md
 

@@ -82,13 +82,19 @@ def actions_on(folder, scale):
     host = FakeHost(f"{folder}/{scale}", machine)
 
     def plan():
-        return Keeper(host, "bench", planning.sections(PROFILE), lambda _: None)
+        keeper = Keeper(host, planning.profile(PROFILE), lambda _: None)
+        keeper.preview()
+        return keeper
 
     def command(line):
         def action():
             with contextlib.ExitStack() as stack:
                 stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-                for name in ("cli.comparison", "cli.planning", "cli.placement", "host.system"):
+                for name in (
+                    *(f"cli.commands.{n}" for n in ("plan", "status", "vm")),
+                    "cli.planning",
+                    "host.system",
+                ):
                     stack.enter_context(patch(f"tuned_epyc.{name}.Host", lambda: host))
                 stack.enter_context(patch("tuned_epyc.machine.source.Tree", lambda _: host))
                 assert main(line.split()) == 0
@@ -96,6 +102,8 @@ def actions_on(folder, scale):
         return action
 
     plan().apply()
+    answers = {"active_profile": "test", "verify_profile": True}
+    host.call_tuned = lambda method, *_: answers.get(method, "")  # No daemon runs here.
     return {
         "plan": command(f"plan epyc-latency --profile-dir {debian.stock_profiles()}"),
         "status": command("status"),

@@ -191,7 +191,7 @@ def test_a_wrong_section_is_said_and_fails_verify(server):
         assert "size='2 megs': write a hugepage size" in text
         assert "'balancng' is no option of epyc_numa; did you mean balancing?" in text
         assert "'l3:99' selects nothing" in text
-    assert (server.get("pages"), server.get("knobs")["run"]) == (pages(8), "1")
+    assert (server.get("pages"), server.get("knobs")["run"]) == (pages(8), "0")
     server.child("epyc-hpc", "[epyc_irqs]\ncpus=all")
     assert "did you mean epyc_irq?" in server.attempt("tuned-adm profile mine").output
 

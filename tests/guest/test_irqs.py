@@ -199,6 +199,9 @@ def test_nodes_without_memory_or_cpus(boot, release):
     server.child("epyc-hpc", "[epyc_hugepages]\nnode.4=3\nnode.1=2")
     assert "node 1 has no memory here; nodes 0,2-4 do" in server.profile("mine")
     assert "node 1 has no memory" in server.verify_errors()
+    assert server.get("pages")["2M"] == {"0": 8, "2": 8, "3": 8}
+    server.child("epyc-hpc", "[epyc_hugepages]\nnode.4=3")
+    server.activate("mine")
     assert server.get("pages")["2M"] == {"0": 8, "2": 8, "3": 8, "4": 3}
     assert [finding["id"] for finding in server.json("doctor")["findings"]] == ["memoryless-node"]
     server.off()
@@ -223,6 +226,9 @@ def test_more_irqs_than_a_cpu_has_vectors(boot):
     cpus = delivered_to()
     assert set(cpus) == {"0", "2"} and cpus.count("0") > len(cpus) / 2 == 128
     server.variables("epyc-latency", irq_cpus=0)
+    assert "did not fit on CPUs 0" in server.profile("epyc-latency")
+    assert delivered_to() == cpus
+    server.off()
     said = server.profile("epyc-latency")
     assert "did not fit on CPUs 0" in said and "CPUs 0 have no free vector" in said
     assert "did not fit on CPUs 0" in server.verify_errors()

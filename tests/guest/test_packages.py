@@ -6,11 +6,13 @@ import sys
 import pytest
 
 from tests.emulator.guest import saved_boot
-from tests.emulator.server import ROOT
+from tests.emulator.server import PACKAGE, ROOT
+from tests.emulator.shapes import E1000E_NIC
 from tuned_epyc import __version__
 
 from .expect import pages
 
+RELEASE_0_2_0 = "78d5735"
 VARIABLES = "/etc/tuned/epyc-latency-variables.conf"
 SITE = "/usr/lib/python3/dist-packages"
 LEFTOVERS = "find /etc /usr /var/lib/tuned-epyc /run -xdev -path '*epyc*' 2>/dev/null || true"
@@ -33,7 +35,7 @@ def copy_source(folder):
 
 
 def build(folder, kind, release):
-    profiles = "/usr/lib/tuned" + "/profiles" * (release == "trixie")
+    profiles = "/usr/lib/tuned" + "/profiles" * release.startswith("trixie")
     paths = [f"RPM_SITELIB={SITE}", f"RPM_PROFILES={profiles}"]
     subprocess.run(["make", "-s", kind, *paths], cwd=folder, check=True, capture_output=True)
     return max(path for path in (folder / "dist").glob(f"*.{kind}") if ".src." not in path.name)
@@ -90,6 +92,33 @@ def test_install_upgrade_and_remove(boot, release, tmp_path, kind):
     )
     stock.run("tuned-adm profile virtual-guest")
     assert stock.run("sysctl -n vm.swappiness") == "30"
+
+
+@pytest.mark.sampled("bookworm")
+def test_an_upgrade_from_0_2_0_moves_nothing(boot, release, tmp_path):
+    """Pool b lies where 0.2.0 put it, and a fresh layout would no longer find its NIC."""
+    if subprocess.run(["git", "cat-file", "-e", RELEASE_0_2_0], cwd=ROOT, check=False).returncode:
+        pytest.skip("this clone lacks the commit of 0.2.0")
+    subprocess.run(
+        f"git archive {RELEASE_0_2_0} | tar -xC {tmp_path}", shell=True, cwd=ROOT, check=True
+    )
+    server = boot(release, saved=saved_boot(release))
+    server.run(f"dpkg -i {server.upload(build(tmp_path, 'deb', release))}")
+    before = server.state("knobs", "pages", "slices", "system_cpus", "files", "irqbalance")
+    pools = f"pool.a=1 core\npool.b=1 core in os={E1000E_NIC}\nmemory.b=bind"
+    server.child("epyc-latency", f"[epyc_partition]\nisolation=confine\n{pools}")
+    server.variables("epyc-latency", hugepages_per_node=1)
+    server.activate("mine")
+    worker = server.service("worker", Slice="epyc-b.slice")
+    server.run(f"ip link set {E1000E_NIC} name lan; sleep 2")
+    with server.watching("pages", "slices", "partition", "system_cpus", "irqs"):
+        server.run(f"dpkg -i {server.upload(PACKAGE)}")
+    assert server.cpus_of(worker) == [12, 13]
+    server.run(f"ip link set lan name {E1000E_NIC}")
+    server.verify(when_applied=True)
+    server.run("systemctl stop worker")
+    server.off()
+    server.assert_restored(before)
 
 
 def test_a_wheel_in_a_virtual_environment(boot, tmp_path):

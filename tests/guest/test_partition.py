@@ -185,7 +185,7 @@ def test_pools_change_under_running_services(server):
         "epyc-latency", "[epyc_partition]\nhousekeeping=numa:0\npool.a=l3:2\nmemory.a=bind"
     )
     server.activate("mine")
-    assert [server.cpus_of(moved), server.cpus_of(orphan)] == [[8, 9, 10, 11], NODE1]
+    assert [server.cpus_of(moved), server.cpus_of(orphan)] == [[8, 9, 10, 11], FEED]
     with server.log() as log:
         server.off()
     assert (log.errors, server.cpus_of(moved), server.cpus_of(orphan)) == ("", ALL, ALL)

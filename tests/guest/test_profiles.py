@@ -33,7 +33,7 @@ def assert_defaults(server, profile):
     assert state["pages"] == pages(0)
     assert state["slices"].get("epyc-isolated.slice") == pool
     assert state["system_cpus"] == ALL
-    assert state["irqbalance"] == "masked inactive"
+    assert state["irqbalance"] == "loaded inactive"
     assert is_spread(virtio_queues(state["irqs"]), set(NODE0) - set(pool or ()))
     return state
 
@@ -107,22 +107,15 @@ def test_leaving_restores_every_value(quiet_server):
 def test_irqbalance_stays_off_and_comes_back_as_it_was(server):
     server.activate("epyc-throughput")
     routed = server.get("irqs")
-    assert server.attempt("systemctl restart irqbalance").status
-    # What an upgrade of its package does.
-    server.run("systemctl daemon-reload; deb-systemd-invoke restart irqbalance.service || true")
-    assert server.state("irqs", "irqbalance") == {"irqs": routed, "irqbalance": "masked inactive"}
-    server.run("systemctl unmask --runtime irqbalance; systemctl start irqbalance")
-    assert "irqbalance: wanted suspended, actual running" in server.verify_errors()
-    server.activate("epyc-throughput")
+    # What an upgrade of its package does. It would move the first IRQ after ten seconds.
+    server.run("systemctl daemon-reload; deb-systemd-invoke restart irqbalance.service")
+    with server.watching("irqs"):
+        server.run("sleep 12")
+    assert server.state("irqs", "irqbalance") == {"irqs": routed, "irqbalance": "loaded inactive"}
+    server.verify()
     server.off()
     assert server.get("irqbalance") == "loaded active"
-    # Such a copy outranks a run-time mask.
-    server.run(
-        "cp /lib/systemd/system/irqbalance.service /etc/systemd/system; systemctl daemon-reload"
-    )
     server.activate("epyc-throughput")
-    server.run("systemctl restart irqbalance")
-    assert server.get("irqbalance") == "loaded inactive"
     server.variables("epyc-throughput", irq_cpus="none")
     server.activate("epyc-throughput")
     assert server.get("irqbalance") == "loaded active"

@@ -9,6 +9,7 @@ import threading
 from unittest.mock import Mock, patch
 
 from tests.support import debian
+from tuned_epyc.policy.pending import Cause
 
 with patch.dict(
     sys.modules,
@@ -77,6 +78,9 @@ class Daemon(logging.Handler):
         owner = self._application if hasattr(self._application, "variables") else profile
         return owner.variables
 
+    def expand(self, text):
+        return self.variables_of(self._application.daemon.profile).expand(text)
+
     def start(self):
         """systemctl start tuned"""
         if self._application:
@@ -86,6 +90,8 @@ class Daemon(logging.Handler):
         config.set("profile_dirs", ",".join(consts.LOAD_DIRECTORIES))
         self._application = tuned.daemon.Application(None, config)
         self._application.daemon._full_rollback_required = lambda: True
+        if host := self._get_host():
+            host.tuned = self.controller
         self._application.daemon._ensure_bootloader_unit = Mock()
         self._then_apply(self.controller.start)
 
@@ -102,11 +108,10 @@ class Daemon(logging.Handler):
     def switch(self, names):
         assert self.attempt(names) == ""
 
-    def event(self, **changes):
-        from tuned_epyc.host.events import Changes
-
-        while self._keep_up(Changes(**changes)):
-            changes = {}
+    def event(self, cause=Cause.NONE):
+        """Without a cause it is a poll."""
+        while self._keep_up(cause):
+            cause = Cause.NONE
 
     def verify(self):
         return self.controller.verify_profile()
@@ -121,6 +126,8 @@ class Daemon(logging.Handler):
         if self._application:
             self.controller.stop()
         self._application = None
+        if host := self._get_host():
+            host.tuned = None
 
     def restart(self):
         self._get_host().jobs["tuned.service"] = "restart"

@@ -15,6 +15,7 @@ from .machines import put, write_tree
 
 CGROUPS = "/sys/fs/cgroup"
 UNITS = "/run/systemd/system"
+IRQBALANCE_RUNS = "/run/systemd/units/invocation:irqbalance.service"
 KERNEL_THREAD = 0x200000
 
 
@@ -41,6 +42,7 @@ class FakeHost(Host):
         self.grants = {}  # By node: the most pages that it gives, before each compaction and after.
         self.irqbalance = {"LoadState": "loaded", "ActiveState": "active"}
         self.refuses_reload = False
+        self.tuned = None  # Its controller, while it runs.
         self.jobs = {}  # The type of systemd's job, by unit.
         self.unit_properties = {}  # What an administrator has configured, by unit.
         self.keeps_pins = linux != "6.1"
@@ -110,7 +112,7 @@ class FakeHost(Host):
 
     def save(self, name, text):
         self._change("save", name)
-        if self.is_full:
+        if self.is_full and name.startswith("/run"):
             refuse(errno.ENOSPC)
         super().save(name, text)
 
@@ -191,6 +193,7 @@ class FakeHost(Host):
             if unit == "irqbalance.service":
                 assert method == "StopUnit" or self.irqbalance["LoadState"] == "loaded"
                 self.irqbalance["ActiveState"] = "active" if method == "StartUnit" else "inactive"
+                Host.remove(self, IRQBALANCE_RUNS)
             elif method == "StartUnit":
                 os.makedirs(folder, exist_ok=True)
             else:
@@ -202,9 +205,19 @@ class FakeHost(Host):
             # As in the kernel, a cpuset that is in use is not emptied.
             if cpus := re.findall(r"AllowedCPUs=(.+)", text):
                 self.put({f"{folder}/cpuset.cpus": cpus[-1]})
-            if "AllowedMemoryNodes" in text:
-                self.put({f"{folder}/cpuset.mems": ""})
+            for nodes in re.findall(r"AllowedMemoryNodes=(.+)", text):
+                self.put({f"{folder}/cpuset.mems": nodes, f"{folder}/cpuset.mems.effective": nodes})
         self._settle_cgroups()
+
+    def call_tuned(self, method, *arguments):
+        if not self.tuned:
+            raise HostError("The name com.redhat.tuned is not activatable")
+        return getattr(self.tuned, method)(*arguments)
+
+    def start_irqbalance(self):
+        self.irqbalance["ActiveState"] = "active"
+        self.make_folder("/run/systemd/units")
+        os.symlink("id", self.path(IRQBALANCE_RUNS))
 
     def _cgroups(self):
         return [folder[len(self.root) :] for folder, _, _ in os.walk(self.path(CGROUPS))]

@@ -3,21 +3,26 @@
 import configparser
 import textwrap
 
+from tuned_epyc.host import reconciler
 from tuned_epyc.host.keeper import Keeper
-from tuned_epyc.policy.plan import Facts, Section
+from tuned_epyc.policy.plan import NO_PLAN, Facts, Profile, Section
 from tuned_epyc.policy.planner import make_plan
 
 
-def sections(text):
+def profile(text):
     parser = configparser.ConfigParser(interpolation=None, delimiters="=")
     parser.optionxform = str
     parser.read_string(textwrap.dedent(text))
     options = {name: dict(parser[name]) for name in parser.sections()}
-    return [Section(name, own.pop("type", name), own) for name, own in options.items()]
+    return Profile("test", tuple(Section(n, own.pop("type", n), own) for n, own in options.items()))
 
 
-def plan(text, machine, **facts):
-    return make_plan("test", sections(text), machine, Facts(**facts))
+def plan(text, machine, previous=NO_PLAN, **facts):
+    return make_plan(profile(text), machine, Facts(**facts), previous)
+
+
+def apply(host, planned):
+    return reconciler.converge(host, NO_PLAN, planned)
 
 
 def problems(planned):
@@ -25,7 +30,7 @@ def problems(planned):
 
 
 def start(host, text, say=lambda remark: None):
-    keeper = Keeper(host, "test", sections(text), say)
+    keeper = Keeper(host, profile(text), say)
     keeper.apply()
     return keeper
 

@@ -41,7 +41,13 @@ def never_tune_this_machine(monkeypatch):
 
     for name in ("write", "save", "make_folder", "symlink", "remove", "remove_if_empty"):
         monkeypatch.setattr(Host, name, within_a_folder(getattr(Host, name)))
-    for name in ("set_affinity", "call_systemd", "get_from_systemd", "write_from_node"):
+    for name in (
+        "set_affinity",
+        "call_systemd",
+        "get_from_systemd",
+        "call_tuned",
+        "write_from_node",
+    ):
         monkeypatch.delattr(Host, name)
     for name in ("call_systemd", "get_from_systemd"):
         monkeypatch.delattr(ConnectedHost, name)
@@ -95,6 +101,7 @@ def make_host(tmp_path_factory, monkeypatch):
         monkeypatch.setattr(source, "Tree", lambda path: host if path == "/" else Tree(path))
         return host
 
+    make.latest = None
     return make
 
 
@@ -161,7 +168,7 @@ def command(capsys, etc):
         returned = main([str(word) for word in words])
         out, err = capsys.readouterr()
         assert returned == status, out + err
-        return err if status >= 2 else out
+        return err if status >= 2 else out or err
 
     return run
 

@@ -79,6 +79,7 @@ def test_status_tells_drift_from_fixed_and_pending(host, mine, command, daemon, 
     golden("status-drift", command("status", status=1))
     report = json.loads(command("status", "--json", status=1))
     failing = [s["name"] for s in report["settings"] if s["state"] in ("drift", "reboot")]
+    daemon.errors.clear()
     assert not daemon.verify() and len(daemon.errors) == len(failing) == 3
     assert all(name in error for name, error in zip(failing, daemon.errors))
     command("plan", "epyc-hpc")

@@ -11,7 +11,7 @@ from tests.support import machines
 from tests.support.docs import PAGES, ROOT, blocks
 from tuned_epyc import __version__
 from tuned_epyc.cli.definitions import COMMANDS
-from tuned_epyc.host import applied
+from tuned_epyc.host import plans
 from tuned_epyc.policy.planner import POLICIES
 from tuned_epyc.policy.variables import VARIABLES
 
@@ -40,7 +40,7 @@ def test_every_profile_example_applies(make_host, daemon, etc, example):
     (etc / "example").mkdir()
     (etc / "example/tuned.conf").write_text(parent + example + pool)
     daemon.switch("example")
-    assert applied.load(host).problems == ()
+    assert plans.applied(host).problems == ()
     assert daemon.verify(), daemon.errors
 
 

@@ -7,7 +7,6 @@ from tests.support.machines import G, M
 from tests.support.planning import problems
 from tuned_epyc.host import reconciler
 from tuned_epyc.host.drivers import hugepages as driver
-from tuned_epyc.host.events import Changes
 from tuned_epyc.host.keeper import Keeper
 from tuned_epyc.machine import memory
 from tuned_epyc.policy.settings import Hugepages
@@ -61,7 +60,7 @@ def test_nodes_without_memory_or_cpus():
             {0: 4},
         ),
         ("per_node=512M", "less than one 1G page", {}),
-        ("per_node=4\nnode.1=many", "node.1='many'", {0: 4}),
+        ("per_node=4\nnode.1=many", "node.1='many'", {}),
         (
             "node.0=65400M\nkeep_free=0\n[b]\ntype=epyc_hugepages\nnode.0=900M\nkeep_free=0",
             "keep 256M free",
@@ -75,7 +74,7 @@ def test_what_cannot_be_given(lines, message, expected):
 
 
 def test_headroom_is_what_is_available_now():
-    assert counts(plan("per_node=8", available={0: 11 * G, 1: 12 * G})) == {1: 8}
+    assert counts(plan("per_node=8", page_room={0: 11 * G, 1: 12 * G})) == {1: 8}
 
 
 def test_earlier_pages_count_and_are_never_taken():
@@ -99,7 +98,7 @@ def writes(host):
 
 def test_a_shortfall_is_compacted_and_tried_again(host):
     host.grants = {0: [3, 8], 1: [3]}
-    applied, notes, *_ = reconciler.apply(host, plan("per_node=8"))
+    applied, notes, *_ = planning.apply(host, plan("per_node=8"))
     assert [finding.actual for finding in reconciler.check(host, applied.settings)] == ["8", "3"]
     [note] = notes
     assert note.message.startswith("node 1: 3 of 8 1G pages") and "epyc-boot" in note.message
@@ -107,7 +106,7 @@ def test_a_shortfall_is_compacted_and_tried_again(host):
 
 
 def test_large_pages_go_first(host):
-    reconciler.apply(
+    planning.apply(
         host,
         planning.plan(
             "[epyc_hugepages]\nnode.0=4\n[b]\ntype=epyc_hugepages\nsize=1G\nnode.0=1", MACHINE
@@ -119,20 +118,18 @@ def test_large_pages_go_first(host):
 def test_memory_that_went_since_planning_is_not_taken(host):
     planned = plan("node.0=32")
     host.put({"/sys/devices/system/node/node0/meminfo": f"Node 0 MemFree: {10 * G >> 10} kB"})
-    reconciler.apply(host, planned)
+    planning.apply(host, planned)
     assert memory.persistent_pages(host, 0, G) == 6
 
 
 def test_a_slow_reservation_goes_on_after_its_deadline(host, monkeypatch):
     clock, said = itertools.count(0, 10), []
     monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
-    keeper = Keeper(
-        host, "test", planning.sections("[epyc_hugepages]\nsize=1G\nper_node=32"), said.append
-    )
+    keeper = Keeper(host, planning.profile("[epyc_hugepages]\nsize=1G\nper_node=32"), said.append)
     keeper.apply()
     assert said[0].message == "node 0: 8 of 32 1G pages so far; reserving goes on"
     for _ in range(14):
-        keeper.keep_up(Changes())
+        keeper.keep_up()
     assert [finding.actual for finding in keeper.verify()[0]] == ["32", "32"]
 
 
@@ -141,7 +138,7 @@ def test_later_rounds_leave_a_fragmented_node_alone(host, monkeypatch):
     monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
     host.grants = {0: [0]}
     keeper = planning.start(host, "[epyc_hugepages]\nsize=1G\nper_node=48")
-    rounds = sum(1 for _ in iter(lambda: keeper.keep_up(Changes()), False))
+    rounds = sum(1 for _ in iter(keeper.keep_up, False))
     assert rounds > 1 and memory.persistent_pages(host, 1, G) == 48
     assert writes(host).count(("node0/compact", "1")) == driver.COMPACTIONS
 
@@ -150,11 +147,11 @@ def test_a_slow_reservation_that_gets_nowhere_ends(host, monkeypatch):
     clock = itertools.count(0, 10)
     monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
     host.grants = {0: [0]}
-    assert not reconciler.apply(host, plan("node.0=8")).reserving
+    assert not planning.apply(host, plan("node.0=8")).pending.keys
 
 
 def test_pages_that_turned_surplus_return_at_no_cost():
-    facts = {"available": {0: 11 * G, 1: 11 * G}, "surplus_pages": {(0, G): 51, (1, G): 20}}
+    facts = {"page_room": {0: 11 * G, 1: 11 * G}, "surplus_pages": {(0, G): 51, (1, G): 20}}
     assert counts(plan("per_node=80%", **facts)) == {0: 51}
 
 

@@ -10,10 +10,9 @@ from tests.support.machines import with_device
 from tests.support.planning import failures, problems, start
 from tuned_epyc.host import reconciler
 from tuned_epyc.host.drivers.base import State
-from tuned_epyc.host.events import Changes
 from tuned_epyc.host.keeper import Keeper
-from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.settings import Route, SuspendedIrqbalance
 
 STEER = "[epyc_partition]\nisolation=steer\n"
@@ -128,13 +127,13 @@ def test_an_exclusion_that_finds_nothing_is_said(small_machine):
 
 def test_a_link_that_goes_down_and_up_unseen_keeps_its_originals(host):
     before = host.state()
-    keeper = Keeper(host, "test", planning.sections("[epyc_irq]"), pytest.fail)
+    keeper = Keeper(host, planning.profile("[epyc_irq]"), pytest.fail)
     keeper.apply()
     actions = {f"/sys/kernel/irq/{100 + n}/actions": f"eth0-{n}" for n in range(3)}
     host.put(dict.fromkeys(actions, ""))
-    keeper.keep_up(Changes(devices=True))
+    keeper.keep_up(Cause.RECHECK)
     host.put(actions)
-    keeper.keep_up(Changes())
+    keeper.keep_up()
     assert host.read("/proc/irq/101/smp_affinity_list") == "2"
     host.put(dict.fromkeys(actions, ""))
     reconciler.restore(host)
@@ -146,18 +145,17 @@ def test_2800_irqs_on_768_cpus(make_host):
     for number in range(20):
         machine = with_device(machine, f"eth{number}", number % 2, 140)
     host = make_host(machine)
-    applied, notes, *_ = reconciler.apply(host, plan("", machine))
-    Systemd(host).reload()
+    applied, notes, *_ = planning.apply(host, plan("", machine))
     assert not notes and all(finding.passes for finding in reconciler.check(host, applied.settings))
     assert len(host.irq_load()) == 768 and set(host.irq_load().values()) == {3, 4}
-    assert sum(change[0] == "save" for change in host.changes) == 3
+    assert sum(change[0] == "save" for change in host.changes) == 2
 
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.EPERM, errno.EINVAL])
 def test_an_irq_that_the_kernel_manages_is_reported_and_passes(host, small_machine, number):
     host.refusing_irqs = {101: number}
     host.put({"/sys/kernel/irq/101/chip_name": "VMD-MSI"})
-    applied, notes, *_ = reconciler.apply(host, plan("", small_machine))
+    applied, notes, *_ = planning.apply(host, plan("", small_machine))
     states = Counter(finding.state for finding in reconciler.check(host, applied.of(Route)))
     assert (states, notes, reconciler.restore(host)) == ({State.OK: 5, State.FIXED: 3}, [], [])
 
@@ -166,11 +164,11 @@ def test_an_irq_that_the_kernel_manages_is_reported_and_passes(host, small_machi
 def test_a_security_policy_is_not_taken_for_the_kernel(host, small_machine, number):
     before = host.state()
     host.denied, host.denial = "/proc/irq", number
-    applied, notes, *_ = reconciler.apply(host, plan("", small_machine))
+    applied, notes, *_ = planning.apply(host, plan("", small_machine))
     states = Counter(finding.state for finding in reconciler.check(host, applied.of(Route)))
     assert (states, len(notes)) == ({State.DRIFT: 6, State.FIXED: 2}, 6)
     host.denied = ()
-    reconciler.apply(host, applied)
+    planning.apply(host, applied)
     host.denied = "/proc/irq"
     assert len(reconciler.restore(host)) == 6
     host.denied = ()
@@ -179,7 +177,7 @@ def test_a_security_policy_is_not_taken_for_the_kernel(host, small_machine, numb
 
 def test_a_full_cpu_passes_its_irqs_on_until_none_is_left(host, small_machine):
     host.free_vectors = {0: 0, 1: 0, 2: 1, 3: 1}
-    applied, [note], *_ = reconciler.apply(host, plan("match=eth0\ncpus=0-3", small_machine))
+    applied, [note], *_ = planning.apply(host, plan("match=eth0\ncpus=0-3", small_machine))
     assert "IRQ 102 (eth0-2)" in note.message and "CPUs 0-3 have no free vector" in note.message
     findings = reconciler.check(host, applied.of(Route))
     assert [(f.actual, f.passes) for f in findings] == [("2", True), ("3", True), ("0-15", False)]
@@ -189,7 +187,7 @@ def test_an_effective_cpu_outside_the_set_fails_once_interrupts_arrive(host, sma
     host.put(
         {"/proc/irq/100/effective_affinity_list": 7, "/sys/kernel/irq/100/per_cpu_count": "0,50"}
     )
-    applied, _, *_ = reconciler.apply(host, plan("", small_machine))
+    applied, _, *_ = planning.apply(host, plan("", small_machine))
     host.put({"/sys/kernel/irq/100/per_cpu_count": "0,53"})
     assert reconciler.check(host, applied.of(Route))[0].passes
     host.put({"/sys/kernel/irq/100/per_cpu_count": "0,150,"})
@@ -202,9 +200,9 @@ def test_an_effective_cpu_outside_the_set_fails_once_interrupts_arrive(host, sma
 def test_what_a_write_showed_outlasts_a_device_event(host, spread):
     host.refusing_irqs = {101: errno.EIO}
     host.put({"/proc/irq/100/effective_affinity_list": 7, "/sys/kernel/irq/100/per_cpu_count": 50})
-    keeper = Keeper(host, "test", planning.sections(f"[epyc_irq]\nspread={spread}"), pytest.fail)
+    keeper = Keeper(host, planning.profile(f"[epyc_irq]\nspread={spread}"), pytest.fail)
     keeper.apply()
-    keeper.keep_up(Changes(devices=True))
+    keeper.keep_up(Cause.RECHECK)
     assert [str(finding) for finding in keeper.verify()[0] if not finding.passes] == []
 
 
@@ -219,14 +217,14 @@ def replace_device(host, old, new):
 
 
 def test_more_queues_are_routed_and_nothing_else_is_written(host, small_machine):
-    keeper = Keeper(host, "test", planning.sections("[epyc_irq]"), pytest.fail)
+    keeper = Keeper(host, planning.profile("[epyc_irq]"), pytest.fail)
     keeper.apply()
     host.put({"/proc/irq/103/smp_affinity_list": 2})
     eth0 = small_machine.devices[0]
     more = tuple(eth0.irqs[0]._replace(number=200 + n, vector=str(n)) for n in range(5))
     replace_device(host, eth0, eth0._replace(irqs=more))
     host.changes.clear()
-    keeper.keep_up(Changes())  # The poll finds it, with no event.
+    keeper.keep_up()  # The poll finds it, with no event.
     written = {
         change[1].split("/")[3]: change[2] for change in host.changes if change[0] == "write"
     }
@@ -235,13 +233,13 @@ def test_more_queues_are_routed_and_nothing_else_is_written(host, small_machine)
         "IRQ 103 (eth1-0): wanted 4, actual 2"
     ]
     host.changes.clear()
-    keeper.keep_up(Changes(devices=True))
+    keeper.keep_up(Cause.RECHECK)
     assert host.changes == []
 
 
 def test_rollback_gives_no_device_the_value_of_another(host, small_machine):
     host.put({"/proc/irq/100/smp_affinity_list": 9})
-    reconciler.apply(host, plan("", small_machine))
+    planning.apply(host, plan("", small_machine))
     eth0 = small_machine.devices[0]
     replace_device(host, eth0, None)
     machines.write_device(eth0._replace(address="0000:09:00.0"), host.root, "5")
@@ -251,11 +249,11 @@ def test_rollback_gives_no_device_the_value_of_another(host, small_machine):
 
 def test_a_late_device_gets_the_pool_and_the_routes_that_awaited_it(host, small_machine):
     text = STEER + "pool.feed=1 l3 in os=eth7\n[epyc_irq]\nmatch=eth7\ncpus=pool:feed"
-    keeper = Keeper(host, "test", planning.sections(text), lambda _: None)
+    keeper = Keeper(host, planning.profile(text), lambda _: None)
     keeper.apply()
     assert "'os=eth7' selects nothing" in problems(keeper.plan)
     machines.write_device(with_device(small_machine, "eth7", 1, 1).devices[-1], host.root, "0-15")
-    keeper.keep_up(Changes(devices=True))
+    keeper.keep_up(Cause.RECHECK)
     findings, remaining = keeper.verify()
     assert not remaining and all(finding.passes for finding in findings)
     assert host.read("/sys/fs/cgroup/epyc.slice/epyc-feed.slice/cpuset.cpus") == "6-7,14-15"
@@ -265,16 +263,16 @@ def test_a_late_device_gets_the_pool_and_the_routes_that_awaited_it(host, small_
     )
 
 
-def test_a_mask_that_systemd_has_not_read_fails_verify_until_it_has(host):
-    host.refuses_reload = True
-    keeper = Keeper(host, "test", planning.sections("[epyc_irq]"), lambda _: None)
-    keeper.apply()
-    [failure] = [str(finding) for finding in keeper.verify()[0] if not finding.passes]
-    assert "systemd has not read its mask" in failure
-    host.refuses_reload = False
-    assert "cannot keep the tuning up" in str(keeper.verify()[1])
-    keeper.keep_up(Changes())
-    assert failures(keeper) == []
+def test_irqbalance_is_stopped_again_and_its_moves_are_undone(host):
+    said = []
+    keeper = start(host, "[epyc_irq]", said.append)
+    host.start_irqbalance()
+    host.put({"/proc/irq/100/smp_affinity_list": 7})
+    assert "irqbalance: wanted suspended, actual running" in failures(keeper)
+    keeper.keep_up()
+    assert failures(keeper) == [] and "is stopped again" in said[0].message
+    reconciler.restore(host)
+    assert ("systemd", "Reload") not in host.changes
 
 
 @pytest.mark.parametrize("later", ["", "ttyS0,other"])
@@ -284,5 +282,5 @@ def test_a_legacy_line_is_restored_whatever_its_handlers_are_by_then(host, later
     keeper = start(host, "[epyc_irq]")
     assert host.read(affinity) != "3-9"
     host.put({actions: later})
-    keeper.keep_up(Changes(devices=True))
+    keeper.keep_up(Cause.RECHECK)
     assert (reconciler.restore(host), host.read(affinity)) == ([], "3-9")

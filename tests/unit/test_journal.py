@@ -11,8 +11,8 @@ import pytest
 from tests.support import machines
 from tests.support.kernel import Killed
 from tests.support.planning import failures, start
-from tuned_epyc.host import applied, journal, reconciler
-from tuned_epyc.host.events import Changes
+from tuned_epyc.host import journal, plans, reconciler
+from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.settings import Knob
 
 MACHINE = machines.with_nodes(
@@ -84,7 +84,7 @@ def test_a_second_apply_and_verify_change_nothing(host):
         (lambda text: text[:40], "is damaged"),
         (lambda text: text.replace("0-3", "0-2"), "is damaged"),
         (lambda text: "[]", "is damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "from a newer tuned-epyc"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "from a newer tuned-epyc"),
     ],
 )
 def test_a_damaged_journal_stops_every_change(host, damage, message):
@@ -106,7 +106,7 @@ def test_a_full_disk_stops_an_apply_but_no_rollback(host):
     host.is_full = False
     start(host, FIRST)
     host.is_full = True
-    # systemd will not reload, so irqbalance waits. Every process has its CPUs back.
+    # systemd will not reload. Every process has its CPUs back all the same.
     assert "systemd failed at Reload" in str(reconciler.restore(host))
     files, affinities, _ = host.state()
     assert files.items() >= before[0].items() and affinities == before[1]
@@ -121,19 +121,21 @@ def test_only_root_can_write_the_state_whatever_the_umask(host):
         start(host, FIRST)
     finally:
         os.umask(umask)
-    paths = journal.STATE_FOLDER, journal.JOURNAL, applied.PLAN, journal.LOCK
+    paths = journal.STATE_FOLDER, journal.JOURNAL, plans.APPLIED, journal.LOCK
     assert [host.stat(path).st_mode & 0o777 for path in paths] == [0o755, 0o644, 0o644, 0o600]
 
 
 def test_the_applied_plan_reads_back_whole(host):
-    keeper = start(host, FIRST + "\nboot=on\nmemory.db=bind\ntypo=1")
-    assert applied.load(host) == keeper.plan
+    keeper = start(host, FIRST + "\nboot=on\nmemory.db=bind\npool.late=os=eth7")
+    assert plans.applied(host) == keeper.plan
 
 
 def test_a_journal_of_format_1_restores_everything(host):
     """The file is what release 0.1.0 stores. It must never be regenerated."""
     before = host.state()
     start(host, FIRST)
+    host.symlink("/run/systemd/system/irqbalance.service", "/dev/null")
+    host.call_systemd("", "", "Reload")
     stored = Path(__file__).with_name("stored") / "journal-1.json"
     host.put({journal.JOURNAL: json.dumps(json.loads(stored.read_text()))})
     assert reconciler.restore(host) == []
@@ -143,8 +145,8 @@ def test_a_journal_of_format_1_restores_everything(host):
 def test_a_plan_of_format_1_loads(host):
     """The file is what release 0.1.0 stores. It must never be regenerated."""
     stored = Path(__file__).with_name("stored") / "plan-1.json"
-    host.put({applied.PLAN: stored.read_text()})
-    loaded = applied.load(host)
+    host.put({plans.APPLIED: stored.read_text()})
+    loaded = plans.applied(host)
     assert loaded.layout.roles == {"housekeeping": {0, 2}, "pool:db": {1}, "pool:isolated": {3}}
     assert len(loaded.settings) == len(json.loads(stored.read_text())["settings"])
     assert [knob.is_met_by("2") for knob in loaded.of(Knob)] == [True]
@@ -152,11 +154,11 @@ def test_a_plan_of_format_1_loads(host):
 
 def test_an_event_in_the_middle_of_a_restore_waits_for_it(host, monkeypatch):
     before, keeper = host.state(), start(host, FIRST)
-    event = threading.Thread(target=keeper.keep_up, args=[Changes(cpus=True)])
+    event = threading.Thread(target=keeper.keep_up, args=[Cause.CPU_HOTPLUG])
     remove, waited = host.remove, []
 
     def interrupted(name):
-        if name == applied.PLAN:
+        if name == plans.APPLIED:
             event.start()
             event.join(0.5)
             waited.append(event.is_alive())

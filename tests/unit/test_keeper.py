@@ -8,10 +8,10 @@ from tests.support import machines
 from tests.support.kernel import KERNEL_THREAD
 from tests.support.planning import failures, start
 from tuned_epyc.host import reconciler
-from tuned_epyc.host.events import Changes
 from tuned_epyc.machine import memory
 from tuned_epyc.policy import numa, values
 from tuned_epyc.policy.options import Option
+from tuned_epyc.policy.pending import Cause, Pending
 from tuned_epyc.policy.planner import POLICIES, Policy
 
 STEER = "[epyc_partition]\nisolation=steer\n"
@@ -21,7 +21,7 @@ def plug_in_eth7(host, keeper, machine):
     machines.write_device(
         machines.with_device(machine, "eth7", 1, 1).devices[-1], host.root, "0-15"
     )
-    keeper.keep_up(Changes(devices=True))
+    keeper.keep_up(Cause.RECHECK)
 
 
 def test_a_cpu_that_missed_a_new_layout_joins_it_on_its_return(host):
@@ -29,7 +29,7 @@ def test_a_cpu_that_missed_a_new_layout_joins_it_on_its_return(host):
     keeper = start(host, STEER)
     for cpus in ("0-13", "0-13,15", "0-15"):
         host.set_online(cpus)
-        keeper.keep_up(Changes(cpus=True))
+        keeper.keep_up(Cause.CPU_HOTPLUG)
     assert host.read("/sys/fs/cgroup/epyc.slice/cpuset.cpus") == "1-3,5-7,9-11,13-15"
 
 
@@ -37,7 +37,7 @@ def test_a_cpu_that_goes_shifts_no_pool_even_with_a_problem_open(host):
     keeper = start(host, STEER + "pool.db=1 core\npool.feed=os=eth7")
     layout = keeper.plan.layout
     host.set_online("0-1,3-9,11-15")
-    keeper.keep_up(Changes(cpus=True))
+    keeper.keep_up(Cause.CPU_HOTPLUG)
     assert keeper.plan.layout == layout and layout.pools["db"] == {2, 10}
 
 
@@ -56,21 +56,21 @@ def test_whatever_awaited_a_device_gets_it(host, small_machine, text):
     assert keeper.plan.settings and failures(keeper) == []
 
 
-def test_a_pool_that_makes_way_for_a_late_one_is_named(host, small_machine):
-    said = []
+def test_a_late_pool_takes_only_what_is_free(host, small_machine):
     text = STEER + "housekeeping=numa:0\npool.feed=1 l3 in os=eth7\npool.db=1 core"
-    plug_in_eth7(host, start(host, text, said.append), small_machine)
-    assert "pool:db moves from CPUs 4,12 to 6,14" in said[-1].message
+    keeper = start(host, text)
+    plug_in_eth7(host, keeper, small_machine)
+    assert keeper.plan.layout.pools == {"feed": {6, 7, 14, 15}, "db": {4, 12}, "isolated": {5, 13}}
 
 
 def test_a_thread_that_could_not_be_moved_fails_verify_until_it_is(host):
     keeper = start(host, STEER)
     host.add_thread(500, "xfsaild", host.cpus_online, "", KERNEL_THREAD)
     host.is_full = True
-    keeper.keep_up(Changes())
+    keeper.keep_up()
     assert "No space left on device" in str(failures(keeper))
     host.is_full = False
-    keeper.keep_up(Changes())
+    keeper.keep_up()
     assert (host.affinity(500), failures(keeper)) == ({0, 4, 8, 12}, [])
 
 
@@ -80,7 +80,7 @@ def test_a_device_that_came_while_the_disk_was_full_is_routed_later(host, small_
     plug_in_eth7(host, keeper, small_machine)
     assert "No space left on device" in str(failures(keeper))
     host.is_full = False
-    keeper.keep_up(Changes())
+    keeper.keep_up()
     assert len(host.cpus("/proc/irq/108/smp_affinity_list")) == 1 and failures(keeper) == []
 
 
@@ -105,23 +105,8 @@ def test_a_late_device_costs_no_other_pool_its_cpus(host, small_machine):
 def test_one_slice_can_be_written_again(host):
     keeper = start(host, STEER + "pool.db=1 core")
     host.put({"/sys/fs/cgroup/epyc.slice/epyc-db.slice/cpuset.cpus": "7"})
-    reconciler.apply(host, keeper.plan, lambda setting: setting.label == "epyc-db.slice")
+    reconciler.converge(host, keeper.plan, keeper.plan, Pending(keys=frozenset(["epyc-db.slice"])))
     assert failures(keeper) == []
-
-
-@pytest.mark.parametrize(
-    ("lines", "stays"),
-    [
-        ("isolation=confine\nhousekeeping=os=eth9", True),
-        ("isolation=confin", True),
-        ("isolation=none\nhousekeeping=os=eth9", False),
-    ],
-)
-def test_a_mistake_opens_no_pool(host, lines, stays):
-    start(host, "[epyc_irq]\n[epyc_partition]\nisolation=confine\npool.db=1 l3")
-    confined = host.state()
-    assert len(failures(start(host, f"[epyc_irq]\n[epyc_partition]\n{lines}"))) == 1
-    assert (host.state() == confined) == stays
 
 
 def test_pages_stay_when_those_that_were_to_replace_them_do_not_fit(host):

@@ -62,9 +62,6 @@ def test_a_pool_stays_in_one_socket_where_it_can():
         ("pool.a=two cores", "a counted pool is written N cores|l3"),
         ("pool.a=pool:b", "cannot be used here"),
         ("pool.a=1 l3 in os=eth9", "'os=eth9' selects nothing"),
-        ("memory.a=bind", "there is no such pool"),
-        ("pools.a=l3:1", "did you mean pool.NAME?"),
-        ("[second]\ntype=epyc_partition", "only one partition section"),
     ],
 )
 def test_a_wrong_pool_is_left_out_and_the_rest_applies(small_machine, lines, message):

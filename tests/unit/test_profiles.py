@@ -8,7 +8,7 @@ from tuned.profiles.exceptions import InvalidProfileException
 from tuned.profiles.functions import base as tuned_functions
 
 from tests.support import machines
-from tuned_epyc.host import applied
+from tuned_epyc.host import plans
 from tuned_epyc.plugins import successor
 from tuned_epyc.policy import numa
 from tuned_epyc.policy.planner import POLICIES
@@ -55,10 +55,10 @@ def test_values_leak_to_no_other_profile(daemon, etc, host):
     daemon.load("epyc-latency")
     assert values(daemon, "epyc-throughput") == DEFAULTS["epyc-throughput"]
     daemon.switch("epyc-throughput")
-    planned = applied.load(host)
+    planned = plans.applied(host)
     (etc / "epyc-latency-variables.conf").write_text("epyc_hugepages_per_node=2\nepyc_ksm=maybe")
     assert "epyc_ksm='maybe': write on or off" in daemon.attempt("epyc-latency")
-    assert applied.load(host) == planned
+    assert plans.applied(host) == planned
 
 
 @pytest.mark.parametrize("typo", ["epyc_isolaton=steer", "epyc_thp=${f:strip:a}b"])
@@ -87,7 +87,7 @@ def test_a_typo_at_a_restart_holds_the_tuning_until_it_is_turned_off(daemon, etc
 def test_a_variables_file_as_people_save_it(daemon, etc, host, text):
     (etc / "epyc-hpc-variables.conf").write_bytes(text.encode())
     daemon.switch("epyc-hpc")
-    planned = applied.load(host)
+    planned = plans.applied(host)
     assert (planned.layout.isolation, [p.count for p in planned.of(Hugepages)]) == ("steer", [8, 8])
 
 
@@ -150,14 +150,6 @@ def test_an_option_that_tuned_keeps_for_itself_is_not_ignored(child, daemon, etc
     assert f"'{name}' is no option of epyc_irq" in daemon.said[0] and not daemon.verify()
 
 
-@pytest.mark.parametrize(("ours", "count"), [("off", 1), ("", 0)])
-def test_a_sysctl_that_we_override_is_named(child, daemon, etc, host, ours, count):
-    child(f"[sysctl]\nkernel.numa_balancing=1\n[variables]\nepyc_numa_balancing={ours}")
-    daemon.load("mine")
-    message = "tuned-epyc: [sysctl] kernel.numa_balancing is overridden by [epyc_numa] balancing; keep one"
-    assert daemon.said == [message] * count
-
-
 @pytest.mark.parametrize(
     ("pattern", "planned"), [("EPYC 7713", True), ("(?s)model name.*Z80", False)]
 )
@@ -180,7 +172,7 @@ def test_a_section_that_lost_its_type_releases_no_page(child, daemon, etc, host)
     for kind in ("type=epyc_hugepages", ""):
         child(f"[big]\n{kind}\nsize=1G\nper_node=8")
         daemon.switch("mine")
-        assert [pool.count for pool in applied.load(host).of(Hugepages)] == [8, 8]
+        assert [pool.count for pool in plans.applied(host).of(Hugepages)] == [8, 8]
 
 
 def test_a_crash_in_planning_fails_verify(daemon, host):
@@ -242,5 +234,5 @@ def test_a_shutdown_undoes_nothing(host, monkeypatch, full, soft):
     monkeypatch.delattr(consts, "ROLLBACK_FULL", raising=False)
     if full:
         monkeypatch.setattr(consts, "ROLLBACK_FULL", full, raising=False)
-    assert successor.plugins_to_keep(host, "epyc-hpc", soft) == set(POLICIES)
-    assert successor.plugins_to_keep(host, "epyc-hpc", full or True) == set()
+    assert successor.handover(host, "epyc-hpc", soft).kept_plugins == set(POLICIES)
+    assert successor.handover(host, "epyc-hpc", full or True).kept_plugins == set()

@@ -60,7 +60,11 @@ COMMANDS = {
             *_PLANNING,
         ),
     ),
-    "status": Command("compare what is wanted with what the kernel has", (_ALL, _JSON)),
+    "status": Command("give the verdict of tuned-adm verify, with its reasons", (_ALL, _JSON)),
+    "repack": Command(
+        "show how a fresh layout would move the pools, and with --yes move them",
+        (_flag("--yes", "move them"), _flag("--all", "name everything that would move"), _JSON),
+    ),
     "doctor": Command(
         "find what on this host works against the tuning",
         (
@@ -125,7 +129,7 @@ COMMANDS = {
         "restore the host, and remove what install put there",
         (_flag("--keep-files", "for packagers: only leave the profile and restore the host"),),
     ),
-    "restore": Command("replay the journal when no daemon is left to", ()),
+    "restore": Command("undo the tuning without TuneD's help", ()),
 }
 
 

@@ -6,11 +6,12 @@ cpus and topology run often, so what only a plan needs is imported when there is
 from __future__ import annotations
 
 import os
+import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from tuned_epyc.cli.flags import parse_flag
-from tuned_epyc.errors import HostError, InactiveError, InputError
+from tuned_epyc.errors import HostError, InactiveError, InputError, ProblemsError
 from tuned_epyc.machine import source
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.model import Machine
@@ -26,22 +27,29 @@ def machine_of(arguments: Namespace, *, devices: bool = True) -> Machine:
     return source.load(path, devices=devices or bool(arguments.profile))
 
 
-def plan_of(arguments: Namespace, machine: Machine) -> Plan | None:
+def plan_of(arguments: Namespace, machine: Machine, *, must_be_sound: bool = False) -> Plan | None:
     """The plan of --profile, else the active one. Another machine has no active plan."""
+    plan = None
     if arguments.profile:
         from tuned_epyc.cli import planning
 
-        return planning.make_plan(arguments, arguments.profile.split(), machine)
-    if arguments.set or arguments.variables:
+        plan = planning.plan_of_arguments(arguments, arguments.profile.split(), machine)
+    elif arguments.set or arguments.variables:
         raise InputError("--set and --variables change a profile; name one with --profile")
-    return None if arguments.machine else active_plan()
+    elif not arguments.machine:
+        plan = active_plan()
+    if plan and plan.problems and must_be_sound:
+        raise ProblemsError(plan.profile, plan.problems)
+    for problem in plan.problems if plan and arguments.profile else ():
+        print(f"tuned-epyc: left out of the plan: {problem}", file=sys.stderr)
+    return plan
 
 
 def active_plan() -> Plan | None:
-    from tuned_epyc.host import applied
+    from tuned_epyc.host import plans
     from tuned_epyc.host.system import Host
 
-    return applied.load(Host())
+    return plans.applied(Host())
 
 
 def select(selector: Selector, machine: Machine, plan: Plan | None) -> CpuSet:

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from tuned_epyc.cli.definitions import build_parser
-from tuned_epyc.errors import EpycError, InactiveError
+from tuned_epyc.errors import EpycError, InactiveError, ProblemsError
 
-BAD_INPUT, INACTIVE = 2, 3
+PROBLEMS, BAD_INPUT, INACTIVE = 1, 2, 3
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -29,5 +29,6 @@ def main(words: Sequence[str] | None = None) -> int:
     except (EpycError, OSError) as error:
         needs_root = isinstance(error, PermissionError) and os.geteuid()
         print(f"tuned-epyc: {error}{'; run it as root' if needs_root else ''}", file=sys.stderr)
-        return INACTIVE if isinstance(error, InactiveError) else BAD_INPUT
+        statuses: dict[type[Exception], int] = {ProblemsError: PROBLEMS, InactiveError: INACTIVE}
+        return statuses.get(type(error), BAD_INPUT)
     return status

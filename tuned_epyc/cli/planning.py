@@ -8,44 +8,55 @@ from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.errors import InputError, quote
-from tuned_epyc.host import reconciler
+from tuned_epyc.host import facts, plans
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.plugins import locate
-from tuned_epyc.policy import planner, variables
-from tuned_epyc.policy.plan import Facts, Plan
+from tuned_epyc.policy import variables
+from tuned_epyc.policy.plan import Facts, Plan, Profile
+from tuned_epyc.policy.planner import make_plan
 
 
-def make_plan(arguments: Namespace, profiles: Sequence[str], machine: Machine) -> Plan:
+def plan_of_arguments(arguments: Namespace, profiles: Sequence[str], machine: Machine) -> Plan:
+    """A machine from a file has no history, so it is planned afresh."""
+    names, folders = [], list(arguments.profile_dir)
+    for name in profiles:
+        path = Path(os.path.abspath(name.removesuffix("/tuned.conf")))
+        names.append(path.name if "/" in name else name)
+        folders += [str(path.parent)] if "/" in name else []
+    if arguments.variables and not os.path.exists(arguments.variables):
+        raise InputError(f"--variables {quote(arguments.variables)}: there is no such file")
+    parse = partial(variables.assignment, if_malformed="write VAR=VALUE")
+    profile = load(
+        " ".join(names),
+        machine,
+        folders=folders,
+        variables_file=arguments.variables,
+        overrides=dict(parse_flag("--set", text, parse) for text in arguments.set),
+        cpuinfo=machine.processor.cpuinfo if arguments.machine else "",
+    )
+    return (
+        make_plan(profile, machine, Facts()) if arguments.machine else plan_here(profile, machine)
+    )
+
+
+def load(names: str, machine: Machine, **choices: Any) -> Profile:
     locate.make_importable()
     from tuned_epyc.plugins import loader
 
-    names, folders = [], list(arguments.profile_dir)
-    for profile in profiles:
-        path = Path(os.path.abspath(profile.removesuffix("/tuned.conf")))
-        names.append(path.name if "/" in profile else profile)
-        folders += [str(path.parent)] if "/" in profile else []
-    if arguments.variables and not os.path.exists(arguments.variables):
-        raise InputError(f"--variables {quote(arguments.variables)}: there is no such file")
-    name = " ".join(names)
-    cpuinfo = machine.processor.cpuinfo if arguments.machine else ""
-    overrides = _overrides(arguments.set)
-    sections = loader.load_sections(name, machine, folders, arguments.variables, overrides, cpuinfo)
-    if not sections:
+    profile = loader.load(names, machine, **choices)
+    if not profile.sections:
         raise InputError(
-            f"{name} has no epyc sections; choose an epyc-* profile, or a child of one"
+            f"{names} has no epyc sections; choose an epyc-* profile, or a child of one"
         )
-    facts = Facts() if arguments.machine else reconciler.gather_facts(Host())
-    plan = planner.make_plan(name, sections, machine, facts)
-    if arguments.verb != "plan":
-        for problem in plan.problems:
-            print(f"tuned-epyc: left out of the plan: {problem}", file=sys.stderr)
-    return plan
+    return profile
 
 
-def _overrides(assignments: Sequence[str]) -> dict[str, str]:
-    parse = partial(variables.assignment, if_malformed="write VAR=VALUE")
-    return dict(parse_flag("--set", text, parse) for text in assignments)
+def plan_here(profile: Profile, machine: Machine) -> Plan:
+    host = Host()
+    previous = plans.previous(host, profile.name, machine, partial(print, file=sys.stderr))
+    return make_plan(profile, machine, facts.gather(host, machine), previous)

@@ -54,6 +54,10 @@ def slices(tree: Tree, folder: str) -> list[str]:
     return [name for name in children(tree, folder) if name.endswith(".slice")]
 
 
+def busy_pool_slices(tree: Tree) -> list[str]:
+    return [name for name in slices(tree, POOLS) if is_populated(tree, folder_of(name))]
+
+
 def walk(tree: Tree, skip: str = "") -> Iterator[Group]:
     """Every cgroup that has threads in or below it."""
     pending = [Group(ROOT, frozenset())]

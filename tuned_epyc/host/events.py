@@ -10,13 +10,13 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 
 import pyudev
 
 from tuned_epyc.machine.devices import NET_FOLDER
 from tuned_epyc.machine.tree import Tree
+from tuned_epyc.policy.pending import Cause
 
 # No event tells of a new IRQ or kernel thread, so those are polled for.
 POLL_SECONDS = 4
@@ -35,12 +35,6 @@ def _udev() -> pyudev.Context:
     return pyudev.Context()
 
 
-@dataclass
-class Changes:
-    devices: bool = False
-    cpus: bool = False
-
-
 class Watcher:
     """Calls back from its own thread: at its start, after events and at each poll.
 
@@ -50,7 +44,7 @@ class Watcher:
     thread is of no use here: it sees no link events, and one uninitialised device ends it.
     """
 
-    def __init__(self, tree: Tree, callback: Callable[[Changes], bool]) -> None:
+    def __init__(self, tree: Tree, callback: Callable[[Cause], bool]) -> None:
         self._tree, self._callback = tree, callback
         self._uevents = pyudev.Monitor.from_netlink(_udev(), source="kernel")
         for subsystem in _SUBSYSTEMS:
@@ -81,34 +75,36 @@ class Watcher:
         sources = select.poll()
         for descriptor in (self._uevents.fileno(), self._links.fileno(), self._stop_reader):
             sources.register(descriptor, select.POLLIN)
-        is_busy = self._callback(Changes())
+        is_busy = self._callback(Cause.NONE)
         while True:
             if not sources.poll(0):
                 self._idle.set()
             ready = sources.poll(0 if is_busy else POLL_SECONDS * 1000)
             self._idle.clear()
-            changes, deadline = Changes(), time.monotonic() + _BURST_SECONDS
+            causes, deadline = Cause.NONE, time.monotonic() + _BURST_SECONDS
             while ready and time.monotonic() < deadline:
                 if self._stop_reader in dict(ready):
                     return
                 for descriptor, _ in ready:
-                    self._receive(descriptor, changes)
+                    causes |= self._receive(descriptor)
                 ready = sources.poll(_QUIET_SECONDS * 1000)
-            is_busy = self._callback(changes)
+            is_busy = self._callback(causes)
 
-    def _receive(self, descriptor: int, changes: Changes) -> None:
+    def _receive(self, descriptor: int) -> Cause:
+        matters = False
         try:
             if descriptor == self._links.fileno():
                 [index] = _LINK_INDEX.unpack_from(self._links.recv(65536))
-                changes.devices |= self._reaches_hardware(index)
+                matters = self._reaches_hardware(index)
             elif device := self._uevents.poll(timeout=0):
                 if device.subsystem == "cpu":
-                    changes.cpus = True
-                elif "/virtual/net/" not in device.device_path:
-                    changes.devices |= not device.sys_name.startswith("loop")
+                    return Cause.CPU_HOTPLUG
+                is_virtual_link = "/virtual/net/" in device.device_path
+                matters = not is_virtual_link and not device.sys_name.startswith("loop")
         except OSError as error:
             # Events were lost. Reading the machine again also shows which CPUs are online.
-            changes.devices |= error.errno == errno.ENOBUFS
+            matters = error.errno == errno.ENOBUFS
+        return Cause.RECHECK if matters else Cause.NONE
 
     def _reaches_hardware(self, index: int) -> bool:
         """Containers come and go with their veths all day, and those have no IRQs."""

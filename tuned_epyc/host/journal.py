@@ -8,7 +8,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.system import Host
@@ -16,7 +16,7 @@ from tuned_epyc.host.system import Host
 STATE_FOLDER = "/run/tuned-epyc"
 JOURNAL = f"{STATE_FOLDER}/journal.json"
 LOCK = f"{STATE_FOLDER}/lock"
-VERSION = 1
+VERSION = 2  # Format 1 differs only in the entries of IRQs and irqbalance, which still read it.
 
 _Originals = dict[str, dict[str, Any]]
 
@@ -41,36 +41,29 @@ def locked(host: Host) -> Iterator[None]:
 
 
 class Journal:
-    """Originals by driver, then by the key of a setting."""
+    """The journal has a part for each driver, and a driver is given only its own."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
         self._originals = self._load()
 
-    def of(self, driver: str) -> Mapping[str, Any]:
-        return self._originals.get(driver, {})
+    def part(self, name: str) -> JournalPart:
+        return JournalPart(self, name)
 
-    def remember(self, driver: str, originals: Mapping[str, Any]) -> None:
-        """What is known already stays: by now the host may hold our own value."""
-        self.replace(driver, {**originals, **self.of(driver)})
+    def get(self, name: str) -> Mapping[str, Any]:
+        return self._originals.get(name, {})
 
-    def forget(self, driver: str, keys: Iterable[str]) -> None:
-        gone = set(keys)
-        kept = {key: value for key, value in self.of(driver).items() if key not in gone}
-        # A full disk must not stop a rollback, and restoring a value twice does no harm.
-        with contextlib.suppress(JournalError):
-            self.replace(driver, kept)
-        self._originals = self._with(driver, kept)
-
-    def replace(self, driver: str, originals: Mapping[str, Any]) -> None:
-        if originals != self.of(driver):
-            changed = self._with(driver, originals)
+    def put(self, name: str, originals: Mapping[str, Any], *, must_save: bool = True) -> None:
+        if originals == self.get(name):
+            return
+        merged = {**self._originals, name: dict(originals)}
+        changed = {part: entries for part, entries in merged.items() if entries}
+        try:
             self._save(changed)
-            self._originals = changed
-
-    def _with(self, driver: str, originals: Mapping[str, Any]) -> _Originals:
-        merged = {**self._originals, driver: dict(originals)}
-        return {name: entries for name, entries in merged.items() if entries}
+        except JournalError:
+            if must_save:
+                raise
+        self._originals = changed
 
     def _save(self, originals: _Originals) -> None:
         document = {"version": VERSION, "crc32": _checksum(originals), "originals": originals}
@@ -88,7 +81,7 @@ class Journal:
     def _load(self) -> _Originals:
         try:
             document = json.loads(self._host.read(JOURNAL))
-            if document["version"] != VERSION:
+            if document["version"] not in (1, VERSION):
                 raise JournalError(
                     f"{JOURNAL} has format {document['version']}, from a newer tuned-epyc, so "
                     "nothing is changed; install that version again, or reboot"
@@ -104,6 +97,29 @@ class Journal:
             f"{JOURNAL} is damaged, so nothing is changed; reboot to get the original values "
             "back, or delete it to take today's values as the originals"
         )
+
+
+class JournalPart(NamedTuple):
+    journal: Journal
+    name: str
+
+    @property
+    def originals(self) -> Mapping[str, Any]:
+        """By the key of a setting."""
+        return self.journal.get(self.name)
+
+    def remember(self, originals: Mapping[str, Any]) -> None:
+        """What is known already stays: by now the host may hold our own value."""
+        self.replace({**originals, **self.originals})
+
+    def replace(self, originals: Mapping[str, Any]) -> None:
+        self.journal.put(self.name, originals)
+
+    def forget(self, keys: Iterable[str]) -> None:
+        """A full disk must not stop a rollback, and restoring a value twice does no harm."""
+        gone = set(keys)
+        kept = {key: value for key, value in self.originals.items() if key not in gone}
+        self.journal.put(self.name, kept, must_save=False)
 
 
 def _checksum(originals: _Originals) -> int:

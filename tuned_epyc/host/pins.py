@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from tuned_epyc.host import cgroups, tasks
-from tuned_epyc.host.journal import Journal, JournalError
+from tuned_epyc.host.journal import JournalError, JournalPart
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack
@@ -15,14 +15,14 @@ JOURNAL_PART = "pins"
 
 
 @contextlib.contextmanager
-def kept(host: Host, journal: Journal) -> Iterator[None]:
+def kept(host: Host, journal: JournalPart) -> Iterator[None]:
     """Around a change of cpusets. A pin that it cuts short stays in the journal, to come back."""
     if cgroups.keeps_pins(host):
         yield
         return
     pins = _scan(host, journal)
     with contextlib.suppress(JournalError):  # A full disk must not stop a rollback.
-        journal.replace(JOURNAL_PART, {key: pack(cpus) for key, cpus in pins.items()})
+        journal.replace({key: pack(cpus) for key, cpus in pins.items()})
     try:
         yield
     finally:
@@ -38,11 +38,11 @@ def kept(host: Host, journal: Journal) -> Iterator[None]:
                     host.set_affinity(task.id, cpus)
             if not task or cpus < allowed.get(str(task.id), cpuset.NO_CPUS):
                 back_in_full.append(key)
-        journal.forget(JOURNAL_PART, back_in_full)
+        journal.forget(back_in_full)
 
 
-def _scan(host: Host, journal: Journal) -> dict[str, CpuSet]:
-    earlier = journal.of(JOURNAL_PART)
+def _scan(host: Host, journal: JournalPart) -> dict[str, CpuSet]:
+    earlier = journal.originals
     watched = {int(key.split()[0]) for key in earlier}
     pins = {}
     for group in cgroups.walk(host):

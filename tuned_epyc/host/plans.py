@@ -1,82 +1,122 @@
-"""The applied plan, stored beside the journal for the command and for the next apply."""
+"""Stores the applied plan for this boot, and what the next boot must remember of it."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from tuned_epyc.errors import EpycError, HostError
+from tuned_epyc.host import plan_format
 from tuned_epyc.host.journal import STATE_FOLDER, JournalError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset
-from tuned_epyc.machine.tree import Tree
-from tuned_epyc.policy.plan import Layout, Plan, Remark
-from tuned_epyc.policy.settings import Setting
+from tuned_epyc.machine.model import Machine
+from tuned_epyc.machine.shape import Shape
+from tuned_epyc.machine.tree import CPU_FOLDER, Tree
+from tuned_epyc.policy.plan import NO_PLAN, Plan, Remark
+from tuned_epyc.policy.settings import Route
 
-PLAN = f"{STATE_FOLDER}/plan.json"
-VERSION = 1
-
-_FROM_JSON: dict[object, Callable[[Any], Any]] = {
-    "CpuSet": cpuset.parse,
-    "tuple[str, ...]": tuple,
-    "str": str,
-    "int": int,
-    "bool": bool,
-}
+APPLIED = f"{STATE_FOLDER}/plan.json"
+REMEMBERED = "/var/lib/tuned-epyc/layout.json"
 
 
-def save(host: Host, plan: Plan) -> None:
-    document = {
-        "version": VERSION,
-        "profile": plan.profile,
-        "layout": {
-            field.name: getattr(plan.layout, field.name) for field in dataclasses.fields(Layout)
-        },
-        "settings": [
-            {"kind": type(setting).__name__, **vars(setting)} for setting in plan.settings
-        ],
-        "problems": plan.problems,
-        "notes": plan.notes,
-    }
-    try:
-        host.save(PLAN, json.dumps(document, default=cpuset.pack) + "\n")
-    except OSError as error:
-        raise JournalError(f"cannot write {PLAN}: {error.strerror}; make room there") from None
+def is_applied(tree: Tree) -> bool:
+    return tree.exists(APPLIED)
 
 
-def load(tree: Tree) -> Plan | None:
-    if not tree.exists(PLAN):
+def applied(tree: Tree) -> Plan | None:
+    if not is_applied(tree):
         return None
+    with _reading(APPLIED, "apply the profile again with tuned-adm profile"):
+        return plan_format.decode(json.loads(tree.read(APPLIED)))
+
+
+def save_applied(host: Host, plan: Plan) -> None:
     try:
-        document = json.loads(tree.read(PLAN))
-        if document["version"] == VERSION:
-            return _decode(document)
+        _save(host, APPLIED, plan_format.encode(plan))
+    except OSError as error:
+        raise JournalError(f"cannot write {APPLIED}: {error.strerror}; make room there") from None
+
+
+def previous(
+    tree: Tree, profile: str, machine: Machine, say: Callable[[Remark], None] = lambda _: None
+) -> Plan:
+    """The next plan follows the applied one or, after a stop or a boot, the remembered one."""
+    with contextlib.suppress(HostError):
+        if plan := applied(tree):
+            return plan
+    try:
+        plan, shape = _remembered(tree, profile)
+    except HostError as error:
+        say(Remark("layout", str(error)))
+        return NO_PLAN
+    if not shape or shape.is_like(_shape(tree, machine)):
+        return plan
+    if plan.allotments:
+        say(Remark("layout", "the machine has another shape now, so the pools are placed afresh"))
+    return replace(plan, layout=NO_PLAN.layout, settings=(), allotments={})
+
+
+def last_good(tree: Tree, profile: str) -> Plan | None:
+    """This plan stands in for a profile that is wrong when TuneD starts."""
+    with contextlib.suppress(HostError):
+        plan = applied(tree) or _remembered(tree, profile)[0]
+        return plan if plan.sections else None
+    return None
+
+
+def remember(host: Host, plan: Plan, machine: Machine) -> None:
+    """IRQs are numbered anew at a boot, so their routes are left out."""
+    lasting = tuple(setting for setting in plan.settings if not isinstance(setting, Route))
+    _save_remembered(host, replace(plan, settings=lasting), _shape(host, machine))
+
+
+def forget_tuning(host: Host) -> None:
+    """Once a profile is left on purpose, no mistake may bring it back. Its layout stays."""
+    with contextlib.suppress(HostError):
+        plan, shape = _remembered(host, None)
+        if shape:
+            _save_remembered(host, plan, shape)
+
+
+def _remembered(tree: Tree, profile: str | None) -> tuple[Plan, Shape | None]:
+    """Another profile gets only the CPUs of each role."""
+    if not tree.exists(REMEMBERED):
+        return NO_PLAN, None
+    with _reading(REMEMBERED, "the pools are placed afresh, so check what is pinned to them"):
+        document = json.loads(tree.read(REMEMBERED))
+        plan, (present, levels) = plan_format.decode(document), document["shape"]
+        shape = Shape(cpuset.parse(present), tuple(tuple(map(cpuset.parse, n)) for n in levels))
+    return plan if plan.profile == profile else replace(NO_PLAN, allotments=plan.allotments), shape
+
+
+def _save_remembered(host: Host, plan: Plan, shape: Shape) -> None:
+    document = {**plan_format.encode(replace(plan, problems=(), notes=())), "shape": shape}
+    try:
+        _save(host, REMEMBERED, document)
+    except OSError as error:
+        raise HostError(
+            f"cannot write {REMEMBERED}: {error.strerror}. The pools may move at the next boot; "
+            "make that folder writable"
+        ) from None
+
+
+def _shape(tree: Tree, machine: Machine) -> Shape:
+    return Shape.of(machine, tree.cpus(f"{CPU_FOLDER}/present"))
+
+
+def _save(host: Host, path: str, document: dict[str, Any]) -> None:
+    text = json.dumps(document, default=cpuset.pack)
+    if host.get(path) != text:
+        host.save(path, text + "\n")
+
+
+@contextlib.contextmanager
+def _reading(path: str, advice: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, LookupError, TypeError, AttributeError, EpycError):
-        pass
-    raise HostError(f"{PLAN} cannot be read; apply the profile again with tuned-adm profile")
-
-
-def _decode(document: dict[str, Any]) -> Plan:
-    kinds = {kind.__name__: (kind, dataclasses.fields(kind)) for kind in _subclasses(Setting)}
-    settings = []
-    for stored in document["settings"]:
-        kind, fields = kinds[stored["kind"]]
-        values = {f.name: _FROM_JSON[f.type](stored[f.name]) for f in fields if f.name in stored}
-        settings.append(kind(**values))
-    layout = document["layout"]
-    pools = {name: cpuset.parse(cpus) for name, cpus in layout["pools"].items()}
-    return Plan(
-        profile=document["profile"],
-        layout=Layout(layout["isolation"], cpuset.parse(layout["housekeeping"]), pools),
-        settings=tuple(settings),
-        problems=tuple(Remark(*remark) for remark in document["problems"]),
-        notes=tuple(Remark(*remark) for remark in document["notes"]),
-    )
-
-
-def _subclasses(kind: type[Setting]) -> Iterator[type[Setting]]:
-    for subclass in kind.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
+        raise HostError(f"{path} cannot be read; {advice}") from None

@@ -34,6 +34,8 @@ class Host(Tree):
         try:
             with open(f"{path}.new", "w", opener=_for_owner) as file:
                 file.write(text)
+                file.flush()
+                os.fsync(file.fileno())  # Or a power cut could leave it empty.
             os.chmod(f"{path}.new", 0o644)
             os.replace(f"{path}.new", path)
         except OSError:
@@ -74,6 +76,12 @@ class Host(Tree):
 
     def call_systemd(self, path: str, interface: str, method: str, *texts: str) -> Any:
         _run(["busctl", "call", "--", SYSTEMD, path, interface, method, "s" * len(texts), *texts])
+
+    def call_tuned(self, method: str, *arguments: str | int) -> Any:
+        signature = "".join("i" if isinstance(argument, int) else "s" for argument in arguments)
+        call = ["busctl", "--json=short", "--auto-start=no", f"--timeout={SECONDS}", "call"]
+        target = ["com.redhat.tuned", "/Tuned", "com.redhat.tuned.control", method, signature]
+        return json.loads(_run([*call, *target, *map(str, arguments)]))["data"][0]
 
     def kernel_is_at_least(self, *version: int) -> bool:
         """Only for behaviour that no file reveals. Distributions backport."""

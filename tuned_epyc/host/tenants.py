@@ -33,10 +33,9 @@ def managers(host: Host) -> list[str]:
     return [f"{name} ({what})" for name, what in running.items()]
 
 
-def strays(host: Host, pools: Container[str]) -> list[str]:
-    """A misspelt Slice=, or a pool that was removed, has the CPUs of every pool."""
-    others = (name for name in cgroups.slices(host, cgroups.POOLS) if name not in pools)
-    return [name for name in others if cgroups.is_populated(host, cgroups.folder_of(name))]
+def unknown_pools(host: Host, pools: Container[str]) -> list[str]:
+    """Work runs in these slices because of a misspelt Slice=, or because its pool was removed."""
+    return [name for name in cgroups.busy_pool_slices(host) if name not in pools]
 
 
 def outsiders(host: Host, housekeeping: CpuSet, *, pinned: bool = False) -> Iterator[str]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tuned import consts
 from tuned.plugins import base
 
-from tuned_epyc.plugins import loader
+from tuned_epyc.plugins import internals, loader
 from tuned_epyc.plugins.session import Session
 from tuned_epyc.policy.planner import POLICIES, Policy
 
@@ -36,12 +35,10 @@ class EpycPlugin(base.Plugin):  # type: ignore[misc]
         return options
 
     def _instance_init(self, instance: Any) -> None:
-        instance._has_static_tuning = True
-        instance._has_dynamic_tuning = False
-        section = loader.section_of(
-            instance, self.name, instance.devices_expression, self._variables
-        )
-        self._session.sections.append(section)
+        internals.mark_static(instance)
+        variables = internals.variables_of(self, instance)
+        section = loader.section_of(instance, self.name, instance.devices_expression, variables)
+        self._session.add(section, variables)
 
     def _instance_cleanup(self, instance: Any) -> None:
         self._session.close()
@@ -55,9 +52,7 @@ class EpycPlugin(base.Plugin):  # type: ignore[misc]
 
     def _instance_apply_static(self, instance: Any) -> None:
         if self._is_last(instance):
-            self._session.apply(
-                watch=self._global_cfg.get_bool(consts.CFG_DAEMON, consts.CFG_DEF_DAEMON)
-            )
+            self._session.apply(watch=internals.runs_as_daemon(self))
 
     def _instance_verify_static(self, instance: Any, ignore_missing: bool, devices: object) -> bool:
         return not self._is_last(instance) or self._session.verify()

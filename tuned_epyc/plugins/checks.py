@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import pkgutil
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
 
-import tuned.plugins
 from tuned import consts
 
 from tuned_epyc.errors import InputError, quote, suggestion
-from tuned_epyc.host import reconciler
+from tuned_epyc.host import plans
 from tuned_epyc.host.system import Host
-from tuned_epyc.plugins import callers, loader, variables_file
+from tuned_epyc.plugins import internals, loader, variables_file
+from tuned_epyc.plugins.internals import LoadedProfile, Unit, Variables
 from tuned_epyc.plugins.loader import planned_machine
-from tuned_epyc.plugins.session import REFUSAL, say
-from tuned_epyc.policy import numa, values, variables
-from tuned_epyc.policy.options import MESSAGE
+from tuned_epyc.policy import values, variables
 from tuned_epyc.policy.planner import POLICIES
 
 
@@ -32,42 +28,60 @@ def run(text: str) -> str:
     if text not in ("read", "check"):
         raise InputError(f"${{f:epyc_variables:{text[:80]}}}: write read, check or VARIABLE:VALUE")
     # Without these calls, TuneD reads the file itself, and a wrong value still fails verify.
-    load = callers.in_this_thread("tuned.profiles.loader", "load")
-    call = callers.in_this_thread("tuned.profiles.variables", "add_from_cfg")
-    if load and call:
-        units = [*load["final_profile"].units.values()]
-        try:
-            if name == "read":
-                variables_file.substitute(call["cfg"])
-            else:
-                _check(call["self"].get_env())
-                _check_units(units)
-                _report_untyped(units)
-                _name_second_owners(units, call["self"])
-        except InputError as error:
-            _refuse_or_hold(units, str(error))
+    load, defining = internals.load_in_progress(), internals.variables_being_defined()
+    if not load or not defining:
+        return "ok"
+    defined, section = defining
+    report = internals.report_of(load.profile)
+    try:
+        if name == "read":
+            variables_file.substitute(section)
+            report.notes += variables_file.check_replaced(load)
+        else:
+            report.variables = _checked(defined.get_env())
+            _check_units(load.profile.units.values())
+    except InputError as error:
+        if not fall_back(load.profile, str(error)):
+            raise
+    if name == "check" and report.refusal:
+        _define_last_good(defined, load.profile.name)
     return "ok"
 
 
-def _refuse_or_hold(units: Iterable[Any], message: str) -> None:
-    """At a restart, a refusal would leave the tuning in force with no plugin to end it.
+def fall_back(profile: LoadedProfile, why: str) -> bool:
+    """Lets a wrong profile load with its last good tuning, and returns whether it has.
 
-    So the profile loads, and its sections tell the plugins to hold what is applied.
+    tuned-adm can be told no. At TuneD's start, a refusal would leave the host untuned, or tuned
+    with no plugin to end that.
     """
-    is_switch = callers.in_this_thread("tuned.daemon.controller", "_switch_profile")
-    if is_switch or planned_machine.get() or not reconciler.is_applied(Host()):
-        raise InputError(message)
-    for unit in units:
-        if unit.type in POLICIES:
-            unit.options.setdefault(REFUSAL, message.replace("${", "$ {"))
+    if planned_machine.get() or internals.profile_being_switched_to() is not None:
+        return False
+    try:
+        units = sorted(profile.units.values(), key=loader.priority_of)
+    except InputError:
+        return False  # A wrong priority would end TuneD's tuning thread.
+    has_ours = any(unit.enabled and unit.type in POLICIES for unit in units)
+    if not has_ours or not plans.last_good(Host(), profile.name):
+        return False
+    report = internals.report_of(profile)
+    report.refusal = report.refusal or why
+    return True
 
 
-def _check(defined: Mapping[str, str]) -> None:
+def _define_last_good(defined: Variables, profile: str) -> None:
+    """Stock sections use variables too, epyc_thp among them."""
+    if plan := plans.last_good(Host(), profile):
+        internals.define_unexpanded(defined, plan.variables)
+
+
+def _checked(environment: Mapping[str, str]) -> dict[str, str]:
+    defined = {name.removeprefix(consts.ENV_PREFIX): value for name, value in environment.items()}
     for name, option in variables.VARIABLES.items():
-        option.read(name, defined.get(consts.ENV_PREFIX + name, ""))
+        option.read(name, defined.get(name, ""))
+    return {name: value for name, value in defined.items() if not name.startswith("_epyc")}
 
 
-def _check_units(units: Iterable[Any]) -> None:
+def _check_units(units: Iterable[Unit]) -> None:
     """TuneD skips a plugin that it cannot load, and then passes verify."""
     for unit in units:
         loader.priority_of(unit)
@@ -84,32 +98,3 @@ def _check_units(units: Iterable[Any]) -> None:
                     f"the {unit.type} plugin does not load ({error}); install tuned-epyc again"
                 )
                 raise InputError(message) from None
-
-
-def _report_untyped(units: Sequence[Any]) -> None:
-    """TuneD takes a section's name for its type, and skips it if there is no such plugin."""
-    known = {module.name for module in pkgutil.iter_modules(tuned.plugins.__path__)}
-    ours = [unit for unit in units if unit.enabled and unit.type in POLICIES]
-    for unit in units:
-        if (
-            not unit.enabled
-            or unit.type in (*POLICIES, "variables")
-            or f"plugin_{unit.type}" in known
-        ):
-            continue
-        stems = {name.partition(".")[0].lower() for name in unit.options}
-        for plugin, policy in POLICIES.items():
-            if ours and stems & {option.name.partition(".")[0] for option in policy.options}:
-                message = f"it names no plugin, so it is skipped; add type={plugin} to it"
-                ours[0].options[f"{MESSAGE}[{unit.name}]"] = message
-
-
-def _name_second_owners(units: Iterable[Any], defined: Any) -> None:
-    """Ours runs later and wins, so a [sysctl] that differs would fail verify with no hint."""
-    enabled = [unit for unit in units if unit.enabled]
-    for name, option in numa.SYSCTLS.items():
-        stock = [unit for unit in enabled if unit.type == "sysctl" and name in unit.options]
-        ours = (unit for unit in enabled if stock and unit.type == "epyc_numa")
-        # Without functions: TuneD cannot expand one while it is expanding ours.
-        for unit in (u for u in ours if defined.expand_static(u.options.get(option.name, ""))):
-            say(f"[{stock[0].name}] {name} is overridden by [{unit.name}] {option.name}; keep one")

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
-
 from tuned.profiles.exceptions import InvalidProfileException
 from tuned.profiles.functions import base
 
 from tuned_epyc.errors import EpycError, InputError
 from tuned_epyc.machine import cpuset, source
-from tuned_epyc.plugins import callers
+from tuned_epyc.plugins import checks, internals
 from tuned_epyc.plugins.loader import planned_machine
 from tuned_epyc.plugins.session import Session, say
 from tuned_epyc.policy import selectors
-from tuned_epyc.policy.plan import Remark
 
 
 class EpycFunction(base.Function):  # type: ignore[misc]
     def __init__(self) -> None:
-        # TuneD 2.28 dropped the first argument. 0 allows any number of arguments.
-        takes_name = "name" in inspect.signature(base.Function.__init__).parameters
-        super().__init__(*([type(self).__name__] if takes_name else []), 0)
+        super().__init__(*internals.function_arguments(base.Function, type(self).__name__))
 
     def run(self, text: str) -> str:
         raise NotImplementedError
@@ -33,12 +28,14 @@ class EpycFunction(base.Function):  # type: ignore[misc]
             message = (
                 str(error) if isinstance(error, EpycError) else f"{type(self).__name__}: {error!r}"
             )
-        if planned_machine.get() or callers.in_this_thread("tuned.profiles.loader", "load"):
+        if (load := internals.load_in_progress()) and checks.fall_back(load.profile, message):
+            return None
+        if planned_machine.get() or internals.is_loading():
             raise InvalidProfileException(message)
         # Some stock plugins expand options where an exception ends the tuning thread.
         if Session.active:
-            Session.active.fail(Remark("tuned-epyc", message))
-        elif callers.in_this_thread("tuned.units.manager", "verify_tuning"):
+            Session.active.fail(InputError(message))
+        elif internals.is_verifying():
             raise InvalidProfileException(message)
         else:
             say(message)

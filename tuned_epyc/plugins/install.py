@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuned_epyc.errors import HostError, InputError, some
-from tuned_epyc.host import applied, journal, reconciler
+from tuned_epyc.host import journal, plans, reconciler
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.plugins import locate
@@ -108,6 +108,7 @@ def deactivate(host: Host) -> None:
             commands().save_post_loaded_profile(None)
     if host.exists(journal.STATE_FOLDER) and (failures := reconciler.restore(host)):
         raise HostError(f"{some(failures)}; run tuned-epyc restore again, or reboot")
+    _remove(host, [Path(plans.REMEMBERED)])
 
 
 def _needs_us(host: Host, profile: str) -> bool:
@@ -116,7 +117,7 @@ def _needs_us(host: Host, profile: str) -> bool:
     try:
         return bool(profile and loader.plugins_used(profile))
     except InputError:
-        return host.exists(applied.PLAN)
+        return plans.is_applied(host)
 
 
 def _remove(host: Host, paths: Sequence[Path]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import re
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -12,12 +13,14 @@ from typing import Any
 import tuned.profiles
 import tuned.profiles.functions
 from tuned.exceptions import TunedException
-from tuned.profiles.variables import Variables
+from tuned.profiles.variables import Variables as StockVariables
 
 from tuned_epyc.errors import InputError, quote
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.plugins import locate
-from tuned_epyc.policy.plan import Section
+from tuned_epyc.plugins import internals, locate
+from tuned_epyc.plugins.internals import LoadedProfile, Unit, Variables
+from tuned_epyc.policy import rivals
+from tuned_epyc.policy.plan import Profile, Section
 from tuned_epyc.policy.planner import POLICIES
 
 # Set while the command plans. In the daemon it stays unset, and each call reads the host anew.
@@ -25,14 +28,14 @@ planned_machine: ContextVar[Machine | None] = ContextVar("planned_machine", defa
 _DEVICE_OPTIONS = ("devices_udev_regex", "script_pre", "script_post")
 
 
-class _Unevaluated(Variables):  # type: ignore[misc]
+class _Unevaluated(StockVariables):  # type: ignore[misc]
     """Variables may run commands, and refuse a profile."""
 
     def add_from_cfg(self, cfg: object) -> None:
         pass
 
 
-class _Overridden(Variables):  # type: ignore[misc]
+class _Overridden(StockVariables):  # type: ignore[misc]
     """As if the variables file were another, or ended with more lines."""
 
     def __init__(self, file: str | None, overrides: Mapping[str, str]) -> None:
@@ -56,15 +59,12 @@ class _Overridden(Variables):  # type: ignore[misc]
             self.add_variable(name, value)
 
 
-def _load(names: str, folders: Sequence[str], variables: Variables) -> Any:
-    profiles = tuned.profiles
-    locator = profiles.Locator(list(folders))
-    loader = profiles.Loader(locator, profiles.Factory(), profiles.Merger(), None, variables)
+def _load(names: str, folders: Sequence[str], variables: Variables) -> LoadedProfile:
     for name in names.split():
-        if not loader.safe_name(name):  # The loader would drop it without a word.
+        if not tuned.profiles.Loader.safe_name(name):  # It would drop it without a word.
             raise InputError(f"{quote(name)} is no profile's name; see tuned-adm list")
     try:
-        return loader.load(names.split())
+        return internals.load_profile(names.split(), folders, variables)
     except TunedException as error:
         why = " ".join(map(str, error.args))
         hint = " Check its name, or add --profile-dir." if "Cannot find profile" in why else ""
@@ -86,15 +86,15 @@ def stock_options(names: str, plugin: str) -> dict[str, str]:
     return {name: value for unit in own for name, value in unit.options.items()}
 
 
-def load_sections(
+def load(
     names: str,
     machine: Machine,
     folders: Sequence[str] = (),
     variables_file: str | None = None,
     overrides: Mapping[str, str] | None = None,
     cpuinfo: str = "",
-) -> list[Section]:
-    """Our sections, in the order in which the daemon would start them on a host with cpuinfo."""
+) -> Profile:
+    """Our sections come in the order in which the daemon would start them on such a host."""
     functions = tuned.profiles.functions.__path__
     if (ours := str(Path(__file__).parent)) not in functions:
         functions.append(ours)
@@ -102,16 +102,47 @@ def load_sections(
     search = [str(locate.bundled_profiles()), *locate.profile_folders(), *folders]
     token = planned_machine.set(machine)
     try:
-        units = _load(names, search, variables).units.values()
+        loaded = _load(names, search, variables)
+        units = loaded.units.values()
         started = sorted((unit for unit in units if _is_started(unit, cpuinfo)), key=priority_of)
         for unit in started:
             unit.options.pop("priority", None)
-        return [section_of(unit, unit.type, unit.devices, variables) for unit in started]
+        sections = [section_of(unit, unit.type, unit.devices, variables) for unit in started]
+        return profile_of(loaded, sections, variables, cpuinfo)
     finally:
         planned_machine.reset(token)
 
 
-def priority_of(unit: Any) -> int:
+def profile_of(
+    loaded: LoadedProfile, ours: Sequence[Section], variables: Variables, cpuinfo: str = ""
+) -> Profile:
+    """TuneD takes a section's name for its type, and skips it if there is no such plugin."""
+    known = {module.name for module in pkgutil.iter_modules(_plugin_folders())}
+    untyped, stock = [], []
+    for unit in loaded.units.values():
+        if unit.type in rivals.PLUGINS and _is_active(unit, cpuinfo):
+            # Without functions, which may run commands.
+            options = {name: variables.expand_static(text) for name, text in unit.options.items()}
+            stock.append(Section(unit.name, unit.type, options))
+        elif unit.enabled and unit.type not in POLICIES and f"plugin_{unit.type}" not in known:
+            untyped.append(Section(unit.name, unit.type, dict(unit.options)))
+    report = internals.report_of(loaded)
+    return Profile(
+        loaded.name,
+        tuple(ours),
+        tuple(untyped),
+        tuple(stock),
+        report.variables,
+        report.refusal,
+        tuple(report.notes),
+    )
+
+
+def _plugin_folders() -> list[str]:
+    return [os.path.join(folder, "plugins") for folder in tuned.__path__]
+
+
+def priority_of(unit: Unit) -> int:
     """An option before TuneD 2.23, and an attribute since."""
     priority = str(getattr(unit, "priority", None) or unit.options.get("priority", 0))
     if not priority.removeprefix("-").isdecimal():
@@ -137,9 +168,13 @@ def section_of(unit: Any, plugin: str, devices: str | None, variables: Variables
     return Section(unit.name, plugin, {**options, **{k: v for k, v in taken.items() if v}})
 
 
-def _is_started(unit: Any, cpuinfo: str = "") -> bool:
+def _is_started(unit: Unit, cpuinfo: str = "") -> bool:
+    return unit.type in POLICIES and _is_active(unit, cpuinfo)
+
+
+def _is_active(unit: Unit, cpuinfo: str) -> bool:
     """As TuneD's unit manager decides. A pattern whose variable was not evaluated may match."""
-    if unit.type not in POLICIES or not unit.enabled:
+    if not unit.enabled:
         return False
     if unit.cpuinfo_regex and not cpuinfo:
         cpuinfo = Path("/proc/cpuinfo").read_text()
@@ -149,6 +184,6 @@ def _is_started(unit: Any, cpuinfo: str = "") -> bool:
                 return False
         except re.error as error:
             raise InputError(
-                f"[{unit.name}] {quote(pattern)} is no regular expression: {error}"
+                f"[{unit.name}] {quote(str(pattern))} is no regular expression: {error}"
             ) from None
     return True

@@ -75,3 +75,23 @@ def with_post_loaded(profile: str | None) -> str:
     from tuned.utils.commands import commands
 
     return " ".join(filter(None, [profile, commands().get_post_loaded_profile()]))
+
+
+def runs_as_daemon() -> bool:
+    """With daemon=0, TuneD applies a profile and ends."""
+    from tuned import consts
+    from tuned.utils.global_config import GlobalConfig
+
+    if not os.path.exists(consts.GLOBAL_CONFIG_FILE):
+        return True
+    config = GlobalConfig(consts.GLOBAL_CONFIG_FILE)
+    return bool(config.get_bool(consts.CFG_DAEMON, consts.CFG_DEF_DAEMON))
+
+
+def command_to_apply_again() -> list[str]:
+    from tuned.utils.commands import commands
+
+    profile, is_manual = commands().get_active_profile()
+    if profile and is_manual is not False:
+        return ["tuned-adm", "profile", *profile.split()]
+    return ["tuned-adm", "auto_profile"]

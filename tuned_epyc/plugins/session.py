@@ -11,17 +11,15 @@ from typing import ClassVar
 from tuned import consts
 from tuned.plugins.base import log
 
-from tuned_epyc.errors import EpycError
-from tuned_epyc.host import reconciler
+from tuned_epyc.errors import EpycError, HostError
+from tuned_epyc.host import plans, reconciler
 from tuned_epyc.host.bus import ConnectedHost
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.keeper import Keeper
-from tuned_epyc.plugins import locate, successor
-from tuned_epyc.policy.options import MESSAGE
-from tuned_epyc.policy.plan import Remark, Section
+from tuned_epyc.plugins import internals, loader, locate, successor
+from tuned_epyc.plugins.internals import Variables
+from tuned_epyc.policy.plan import Problem, Profile, Section
 from tuned_epyc.policy.settings import BootArguments
-
-REFUSAL = f"{MESSAGE}refusal"
 
 
 def say(message: object) -> None:
@@ -36,8 +34,10 @@ class Session:
         self.sections: list[Section] = []
         self._thread = threading.current_thread()
         self._host = ConnectedHost()
-        self._problems: list[Remark] = []
+        self._problems: list[Problem] = []
         self._keeper: Keeper | None = None
+        self._defined: Variables | None = None
+        self._profile_name = ""
 
     @classmethod
     def join(cls) -> Session:
@@ -48,8 +48,13 @@ class Session:
             cls.active = cls()
         return cls.active
 
-    def fail(self, problem: Remark) -> None:
+    def add(self, section: Section, variables: Variables) -> None:
+        self.sections.append(section)
+        self._defined = variables
+
+    def fail(self, error: EpycError) -> None:
         """Makes verify fail until the next apply."""
+        problem = Problem.of("tuned-epyc", error)
         if problem not in self._problems:
             self._problems.append(problem)
             say(problem)
@@ -57,17 +62,16 @@ class Session:
     def boot_arguments(self) -> str:
         """The stock bootloader plugin asks before we apply. Asking fixes no plan."""
         with self._guard("plan"):
-            plan = (self._keeper or self._new_keeper()).plan
+            plan = self._keeper.plan if self._keeper else self._new_keeper().preview()
             return " ".join(setting.wanted for setting in plan.of(BootArguments))
         return ""
 
     def apply(self, *, watch: bool) -> None:
         with self._guard("apply"):
+            for loss in internals.missing():
+                say(f"{loss}; look for a newer tuned-epyc")
             self._keeper = self._new_keeper()
-            if watch:
-                with self._guard("watch for devices"):
-                    self._keeper.watch()
-            self._keeper.apply(self._problems)
+            self._keeper.apply(watch=watch)
 
     def verify(self) -> bool:
         findings, problems = self._keeper.verify() if self._keeper else ([], [])
@@ -86,14 +90,15 @@ class Session:
         return bool(self._keeper) and not problems and all(finding.passes for finding in findings)
 
     def unapply(self, rollback: bool | int) -> None:
-        keep = frozenset[str]()
-        profile = self._keeper.plan.profile if self._keeper else ""
+        handover = successor.Handover()
         self.close()
         with self._guard("tell what comes next"):
-            keep = successor.plugins_to_keep(self._host, profile, rollback)
+            handover = successor.handover(self._host, self._profile_name, rollback)
         with self._guard("roll back"):
-            for failure in reconciler.restore(self._host, keep):
+            for failure in reconciler.restore(self._host, handover.kept_plugins):
                 say(failure)
+            if handover.is_left:
+                plans.forget_tuning(self._host)
 
     def close(self) -> None:
         """Undoes nothing: with daemon=0 it comes straight after apply."""
@@ -103,10 +108,12 @@ class Session:
             Session.active = None
 
     def _new_keeper(self) -> Keeper:
-        keeper = Keeper(self._host, locate.saved_profile(), self.sections, say)
-        if refusal := next((s.options[REFUSAL] for s in self.sections if REFUSAL in s.options), ""):
-            keeper.hold(f"{refusal}. The earlier tuning stays until that is mended")
-        return keeper
+        if (loaded := internals.profile_being_applied()) and self._defined:
+            profile = loader.profile_of(loaded, self.sections, self._defined)
+        else:
+            profile = Profile(locate.saved_profile(), tuple(self.sections))
+        self._profile_name = profile.name
+        return Keeper(self._host, profile, say)
 
     @contextmanager
     def _guard(self, what: str) -> Iterator[None]:
@@ -116,4 +123,4 @@ class Session:
         except Exception as error:  # noqa: BLE001
             if not isinstance(error, EpycError):
                 log.error("%s", traceback.format_exc())
-            self.fail(Remark("tuned-epyc", f"cannot {what}: {error}"))
+            self.fail(HostError(f"cannot {what}: {error}"))

@@ -7,34 +7,38 @@ that apply changes only the difference.
 
 from __future__ import annotations
 
-from tuned import consts
+from typing import NamedTuple
 
 from tuned_epyc.errors import InputError
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
-from tuned_epyc.plugins import callers, loader, locate
+from tuned_epyc.plugins import internals, loader, locate
 from tuned_epyc.policy.planner import POLICIES
 
-_CONTROLLER = "tuned.daemon.controller"
-_EVERYTHING = frozenset(POLICIES)
+
+class Handover(NamedTuple):
+    kept_plugins: frozenset[str] = frozenset()
+    is_left: bool = False  # The administrator has chosen to do without our plugins.
 
 
-def plugins_to_keep(host: Host, profile: str, rollback: bool | int) -> frozenset[str]:
+_EVERYTHING = Handover(frozenset(POLICIES))
+
+
+def handover(host: Host, profile: str, rollback: bool | int) -> Handover:
     systemd = Systemd(host)
-    # A bool before TuneD 2.21. Its soft rollback is 1 since, which equals True.
-    if rollback != getattr(consts, "ROLLBACK_FULL", True) and systemd.is_running:
+    if not internals.is_full_rollback(rollback) and systemd.is_running:
         return _EVERYTHING  # The host is shutting down.
-    if switch := callers.in_any_thread(_CONTROLLER, "_switch_profile"):
-        successor = locate.with_post_loaded(str(switch["profile_name"]))
-    elif callers.in_any_thread(_CONTROLLER, "reload") or systemd.is_restarting("tuned.service"):
+    if (chosen := internals.profile_being_switched_to()) is not None:
+        successor = locate.with_post_loaded(chosen)
+    elif internals.is_turning_off():
+        successor = ""
+    elif internals.is_reloading() or systemd.is_restarting("tuned.service"):
         successor = locate.saved_profile()
     else:
-        successor = ""
-    if not successor.split():
-        return frozenset()
+        return Handover()
     try:
-        used = loader.plugins_used(successor)
+        used = loader.plugins_used(successor) if successor.split() else frozenset()
     except InputError:
         return _EVERYTHING  # TuneD will refuse it, and apply this profile again.
     # Another profile's stock [sysctl] may set the NUMA knobs, and must find their originals.
-    return used if successor == profile else used - {"epyc_numa"}
+    return Handover(used if successor == profile else used - {"epyc_numa"}, is_left=not used)

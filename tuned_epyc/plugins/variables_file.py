@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, MutableMapping
 from functools import cache
 
-from tuned_epyc.errors import InputError
+from tuned_epyc.errors import InputError, some
+from tuned_epyc.plugins.internals import Load
 from tuned_epyc.plugins.loader import planned_machine
 from tuned_epyc.plugins.session import say
 from tuned_epyc.policy import variables
+from tuned_epyc.policy.plan import Remark
 
 
 @cache
@@ -16,7 +19,7 @@ def _clean_copy() -> int:
     return os.memfd_create("tuned-epyc-variables")
 
 
-def substitute(section: dict[str, str]) -> None:
+def substitute(section: MutableMapping[str, str]) -> None:
     """Points the include that follows at a clean copy of its file.
 
     TuneD's parsers skip a whole file for one bad line, join an indented line to the one before,
@@ -35,6 +38,23 @@ def substitute(section: dict[str, str]) -> None:
             )
         if path not in ("", "none"):
             copy.writelines(f"{name}={value}\n" for name, value in _read_file(path).items())
+
+
+def check_replaced(load: Load) -> Iterator[Remark]:
+    """TuneD reads only the last variables file. A child may mean that, and a neighbour cannot."""
+    sections = [
+        (p.name, p.units["variables"].options) for p in load.parts if "variables" in p.units
+    ]
+    # An older TuneD merges the others into the first, so only those after epyc-base are as written.
+    files = [(n, s["include"]) for n, s in sections if "include" in s and "_epyc_read" not in s]
+    for name, path in files[:-1]:
+        winner, read = files[-1]
+        if path == read or not os.path.isfile(path) or not (lost := _read_file(path)):
+            continue
+        message = f"{path} sets {some(lost)}, but TuneD reads only the variables file of {winner}"
+        if load.names.index(winner) > load.names.index(name):
+            raise InputError(f"{message}; use one of the two profiles, or give it one file")
+        yield Remark("variables", f"{message}; move those lines to {read}")
 
 
 def _read_file(path: str) -> dict[str, str]:

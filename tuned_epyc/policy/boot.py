@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from tuned_epyc.errors import FitError
 from tuned_epyc.machine.cpuset import pack
-from tuned_epyc.policy.plan import Draft
+from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.settings import BootArguments
 from tuned_epyc.policy.values import format_size
 
@@ -24,11 +25,11 @@ def plan(draft: Draft) -> None:
             words += [f"hugepagesz={format_size(size)}", f"hugepages={amount}"]
     length = len(" ".join(words))
     if length > MAX_LENGTH:
-        draft.problem(
-            draft.boot_section,
+        message = (
             f"the kernel arguments have {length} characters, past the {MAX_LENGTH} that a boot "
-            "loader holds; choose housekeeping CPUs that form fewer ranges, such as auto-l3",
+            "loader holds; choose housekeeping CPUs that form fewer ranges, such as auto-l3"
         )
+        draft.problem(draft.boot_section, FitError(message), line="boot")
     elif words:
         reason = "only a boot can give these"
         draft.settings.append(BootArguments(draft.boot_section, reason, tuple(words)))

@@ -6,12 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tuned_epyc.errors import FitError, InputError, some
+from tuned_epyc.errors import ConflictError, FitError, InputError, some
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.model import Machine, Node
 from tuned_epyc.policy import selectors, values
+from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
-from tuned_epyc.policy.plan import Draft, Plan
+from tuned_epyc.policy.plan import Plan
 from tuned_epyc.policy.selectors import Selector
 from tuned_epyc.policy.settings import Hugepages
 from tuned_epyc.policy.values import Amount, format_size
@@ -36,7 +37,7 @@ def _parse_keep_free(text: str) -> Amount:
 SIZE = Option("size", values.page_size, "2M", "The page size, such as 2M or 1G")
 PER_NODE = Option("per_node", values.page_amount, "", "Pages (16), a size (16G) or a share (80%)")
 NODES = Option("nodes", _parse_nodes, "all", "Node numbers, or a selector")
-NODE = Option("node.N", values.page_amount, "", "Overrides per_node on node N")
+NODE = Option("node.N", values.page_amount, "", "Overrides per_node on node N", values.whole_number)
 KEEP_FREE = Option(
     "keep_free", _parse_keep_free, "5%", "Stays available on each node; 256M at least"
 )
@@ -56,17 +57,20 @@ def reserved(machine: Machine, plan: Plan | None) -> dict[tuple[int, int], int]:
 
 def plan(draft: Draft, sections: Sequence[Options]) -> None:
     wanted: dict[str, Hugepages] = {}
-    for options in sections:
-        with draft.skipping(options.section):
+    owners = {pool.section for pool in draft.previous.of(Hugepages)}
+    for options in sorted(sections, key=lambda options: options.section not in owners):
+        with draft.reporting(options.section):
             for node, amount in _amounts(draft, options).items():
-                with draft.skipping(options.section):
+                with draft.reporting(options.section):
                     pool = _pool(options, draft.machine.node_by_id[node], amount)
                     if (owner := wanted.setdefault(pool.key, pool)) is not pool:
-                        raise InputError(f"[{owner.section}] sets the {pool.label} too; keep one")
-    # Released pages may never come back, so a mistake in a section releases none.
-    mistaken = {problem.section for problem in draft.problems}
-    for pool in draft.previous(Hugepages):
-        if pool.section in mistaken and pool.node in draft.machine.node_by_id:
+                        raise ConflictError(
+                            f"[{owner.section}] sets the {pool.label} too; keep one"
+                        )
+    # Released pages may never come back, so a section whose device has gone releases none.
+    unmet = {problem.section for problem in draft.problems}
+    for pool in draft.previous.of(Hugepages):
+        if pool.section in unmet and pool.node in draft.machine.node_by_id:
             wanted.setdefault(pool.key, pool)
     by_node: dict[int, list[Hugepages]] = {}
     for pool in wanted.values():
@@ -83,7 +87,7 @@ def _amounts(draft: Draft, options: Options) -> dict[int, Amount]:
     if per_node is not None:
         nodes = options[NODES]
         if isinstance(nodes, Selector):
-            cpus = options.select("nodes", nodes)
+            cpus = draft.select("nodes", nodes)
             amounts = {n.id: per_node for n in machine.nodes if n.has_memory and n.cpus & cpus}
             if not amounts:
                 raise FitError(f"nodes: no node of {nodes.text} has memory; name other nodes")
@@ -91,15 +95,11 @@ def _amounts(draft: Draft, options: Options) -> dict[int, Amount]:
             named = dict.fromkeys(cpuset.parse(nodes, max(machine.node_by_id)), per_node)
             if not named:
                 raise FitError(f"nodes: {nodes} names none of {some(machine.node_by_id)}")
-    for member in options.members(NODE):
-        with draft.skipping(options.section, f"node.{member}"):
-            number = values.whole_number(member)
-            named[number] = None
-            named[number] = options.get(NODE, member)
+    named.update({int(member): options.get(NODE, member) for member in options.members(NODE)})
     usable = frozenset(node.id for node in machine.nodes if node.has_memory)
     if lacking := frozenset(named) - usable:
         message = f"node {cpuset.pack(lacking)} has no memory here; nodes {cpuset.pack(usable)} do"
-        draft.problem(options.section, message)
+        draft.problem(options.section, FitError(message))
     merged = {**amounts, **named}
     return {node: amount for node, amount in merged.items() if amount and node in usable}
 
@@ -135,18 +135,19 @@ def _within_headroom(draft: Draft, node: Node, pools: list[Hugepages]) -> list[H
     for size, count in targets.items():
         surplus = draft.facts.surplus_pages.get((node.id, size), 0)
         growth -= size * min(surplus, max(0, count - now[size]))
-    spare = max(0, draft.facts.available.get(node.id, total - in_pools) - keep_free)
+    spare = max(0, draft.facts.page_room.get(node.id, total) - in_pools - keep_free)
     # A boot frees what is in use now, but not what the OS itself needs. With the running OS as
     # the only measure of that, boot arguments are held to the same headroom.
     if growth <= spare:
         draft.boot_pages.update({(node.id, pool.size): pool.count for pool in pools})
         return [replace(pool, count=targets[pool.size], keep_free=keep_free) for pool in pools]
     asked = " and ".join(f"{pool.count} x {format_size(pool.size)}" for pool in pools)
-    draft.problem(
-        pools[0].section,
+    message = (
         f"node {node.id}: {asked} needs {format_size(growth)} more, but the node can spare "
-        f"{format_size(spare)} and keep {format_size(keep_free)} free; ask for less",
+        f"{format_size(spare)} and keep {format_size(keep_free)} free; ask for less"
     )
+    for section in dict.fromkeys(pool.section for pool in pools):
+        draft.problem(section, FitError(message))
     kept = [
         replace(pool, count=min(targets[pool.size], now[pool.size]), reason="held before")
         for pool in pools
@@ -154,6 +155,6 @@ def _within_headroom(draft: Draft, node: Node, pools: list[Hugepages]) -> list[H
     ]
     # The refused pages were to replace these.
     sizes = {pool.size for pool in pools}
-    kept += [p for p in draft.previous(Hugepages) if p.node == node.id and p.size not in sizes]
+    kept += [p for p in draft.previous.of(Hugepages) if p.node == node.id and p.size not in sizes]
     draft.boot_pages.update({(node.id, pool.size): pool.count for pool in kept})
     return kept

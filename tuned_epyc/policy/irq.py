@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from tuned_epyc.errors import FitError, InputError, counted, quote, some
+from tuned_epyc.errors import FitError, InputError, WaitingError, counted, quote, some
 from tuned_epyc.machine.cpuset import CpuSet, pack
 from tuned_epyc.machine.model import Device, Machine
 from tuned_epyc.policy import selectors, values
+from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
-from tuned_epyc.policy.plan import Draft
 from tuned_epyc.policy.selectors import Selector
 from tuned_epyc.policy.settings import Route, SuspendedIrqbalance
 from tuned_epyc.policy.spreading import VECTORS_PER_CPU, Spreader
@@ -79,7 +79,7 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
     routes: list[Route] = []
     routing = []
     for options, devices in _owners(draft, sections):
-        with draft.skipping(options.section):
+        with draft.reporting(options.section):
             if options[CPUS] != "none":
                 routes += _unplaced_routes(draft, options, devices)
                 routing.append(options.section)
@@ -93,32 +93,52 @@ def _owners(draft: Draft, sections: Sequence[Options]) -> Iterator[tuple[Options
 
     Catch-all sections come last, and the base profile's [epyc_irq] last of all.
     """
-    matches = []
-    for options in sections:
-        with draft.skipping(options.section):
-            matches.append((options, options[MATCH]))
+    matches = [(options, options[MATCH]) for options in sections]
     matches.sort(key=lambda pair: ("*" in pair[1].include, pair[0].section == "epyc_irq"))
     devices = draft.machine.devices
     unowned = {device.address: device for device in devices}
     for options, match in matches:
+        absent = [pattern for pattern in match.named if not _finds(devices, pattern)]
+        for pattern in absent:
+            draft.problem(options.section, WaitingError(_no_device(devices, pattern), pattern))
         # One profile may exclude a device that only some machines of a fleet have.
-        for patterns, report in ((match.named, draft.problem), (match.exclude, draft.note)):
-            for pattern in patterns:
-                if not any(_fits(device, pattern) for device in devices):
-                    names = some(sorted({name for device in devices for name in device.names}), 24)
-                    message = f"match: {quote(pattern)} finds no device; this machine has {names}"
-                    report(options.section, message)
-        taken = [device for device in unowned.values() if match.takes(device)]
+        for pattern in (pattern for pattern in match.exclude if not _finds(devices, pattern)):
+            draft.note(options.section, _no_device(devices, pattern))
+        # A device that only lost its name stays with its section.
+        had = {route.device for route in _earlier_routes(draft, options)} if absent else set()
+        taken = [d for d in unowned.values() if match.takes(d) or d.address in had]
         yield options, [unowned.pop(device.address) for device in taken]
 
 
+def _finds(devices: Sequence[Device], pattern: str) -> bool:
+    return any(_fits(device, pattern) for device in devices)
+
+
+def _no_device(devices: Sequence[Device], pattern: str) -> str:
+    names = some(sorted({name for device in devices for name in device.names}), 24)
+    return f"match: {quote(pattern)} finds no device; this machine has {names}"
+
+
+def _earlier_routes(draft: Draft, options: Options) -> list[Route]:
+    return [route for route in draft.previous.of(Route) if route.section == options.section]
+
+
+def _section_cpus(draft: Draft, options: Options) -> CpuSet:
+    """While its CPUs or their device are away, a section's IRQs stay, or go where auto would."""
+    online, layout, selector = draft.machine.cpus, draft.layout, options[CPUS]
+    auto = (layout.housekeeping & online if layout.pools else None) or online
+    try:
+        return draft.select("cpus", selector) if isinstance(selector, Selector) else auto
+    except FitError as error:
+        if not (earlier := _earlier_routes(draft, options)):
+            raise
+        draft.problem(options.section, error)
+        return earlier[0].fallback & online or auto
+
+
 def _unplaced_routes(draft: Draft, options: Options, devices: list[Device]) -> list[Route]:
-    machine, layout = draft.machine, draft.layout
-    selector, node, spread = options[CPUS], options[NODE], options[SPREAD] == "core"
-    if isinstance(selector, Selector):
-        cpus = options.select("cpus", selector)
-    else:
-        cpus = (layout.housekeeping & machine.cpus if layout.pools else None) or machine.cpus
+    machine, cpus = draft.machine, _section_cpus(draft, options)
+    node, spread = options[NODE], options[SPREAD] == "core"
     if isinstance(node, int) and node not in machine.node_by_id:
         raise FitError(f"node: there is no node {node}; there are {some(machine.node_by_id)}")
     targets: dict[int | None, tuple[CpuSet, str]] = {}
@@ -159,7 +179,7 @@ def _target(machine: Machine, cpus: CpuSet, home: int | None) -> tuple[CpuSet, s
 
 def _place(draft: Draft, routes: list[Route]) -> list[Route]:
     """Routes that still hold stay where they are, so a new device moves no other."""
-    previous = {route.key: route for route in draft.previous(Route)}
+    previous = {route.key: route for route in draft.previous.of(Route)}
     spreader = Spreader(draft.machine)
     placed = {}
     waiting: dict[str, list[Route]] = {}
@@ -209,7 +229,8 @@ def _spill(draft: Draft, spreader: Spreader, queue: list[Route], placed: dict[st
         )
     if left:
         irqs = f"{counted(len(left), 'IRQ')} of {first.device_name} ({some(r.irq for r in left)})"
-        draft.problem(first.section, f"{irqs} did not fit on CPUs {pack(first.fallback)}, {full}")
+        message = f"{irqs} did not fit on CPUs {pack(first.fallback)}, {full}"
+        draft.problem(first.section, FitError(message))
 
 
 def _still_holds(old: Route, new: Route) -> bool:

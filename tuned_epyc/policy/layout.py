@@ -1,73 +1,244 @@
-"""Divides the CPUs among housekeeping and the pools."""
+"""Divides the CPUs among housekeeping and the pools. What is placed stays placed."""
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tuned_epyc.errors import FitError, InputError
-from tuned_epyc.machine.cpuset import CpuSet, pack, union
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.policy import allocation, selectors, values
+from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Allotment, pool_role
 from tuned_epyc.policy.selectors import Selector
 
 _COUNTED = re.compile(r"(?i)([0-9]+) ?(core|l3)s?(?: in (.+))?")
+_LEFTOVER = pool_role(LEFTOVER_POOL)
 
 
-class PoolRequest(NamedTuple):
+class Request(NamedTuple):
+    text: str
     where: Selector
     amount: int = 0  # 0 takes all that the selector names.
-    unit: str = ""
+    unit: str = "core"
+
+    def units(self, machine: Machine) -> Sequence[CpuSet]:
+        return [domain.cpus for domain in machine.domains] if self.unit == "l3" else machine.cores
+
+    def take(self, machine: Machine, free: CpuSet, count: int) -> CpuSet:
+        take = allocation.take_l3s if self.unit == "l3" else allocation.take_cores
+        return union(take(machine, free, count)) if count else NO_CPUS
 
 
-def parse_pool(text: str) -> PoolRequest:
+def parse_request(text: str) -> Request:
     if match := _COUNTED.fullmatch(text):
         where = selectors.parse_without_roles(match[3] or "all")
-        return PoolRequest(where, values.cpu_count(match[1]), match[2].lower())
+        return Request(text, where, values.cpu_count(match[1]), match[2].lower())
     try:
-        return PoolRequest(selectors.parse_without_roles(text))
+        return Request(text, selectors.parse_without_roles(text))
     except InputError as error:
         raise InputError(f"{error}; a counted pool is written N cores|l3 [in SELECTOR]") from None
 
 
-def place_pools(
-    machine: Machine, housekeeping: CpuSet, requests: Mapping[str, PoolRequest]
-) -> tuple[dict[str, CpuSet], dict[str, str]]:
-    """The CPUs of each pool that fits, and the reason for each that does not."""
+class Division(NamedTuple):
+    allotments: dict[str, Allotment]  # By role.
+    misfits: dict[str, FitError]  # These roles keep what they had, if anything.
 
-    def attempt(names: Iterable[str]) -> tuple[dict[str, CpuSet], dict[str, str]]:
-        pools: dict[str, CpuSet] = {}
-        refused = {}
-        for name in names:
-            try:
-                pools[name] = _place(machine, housekeeping, pools, requests[name])
-            except FitError as error:
-                refused[name] = str(error)
-        return {name: pools[name] for name in requests if name in pools}, refused
 
-    def hardest_first(name: str) -> tuple[bool, bool, bool, int]:
-        where, amount, unit = requests[name]
-        return amount > 0, where.text == "all", unit == "core", -amount
+class _Share(NamedTuple):
+    """A new or edited role keeps these CPUs, and lacks this many cores or L3s."""
 
-    as_written = attempt(sorted(requests, key=lambda name: requests[name].amount > 0))
-    if not as_written[1]:
-        return as_written
-    # An early pool may have broken up the only L3 or node that a later one could use.
-    reordered = attempt(sorted(requests, key=hardest_first))
-    return reordered if len(reordered[1]) < len(as_written[1]) else as_written
+    kept: CpuSet
+    lacking: int
+
+
+def divide(
+    machine: Machine, requests: Mapping[str, Request | None], before: Mapping[str, Allotment]
+) -> Division:
+    """requests begins with housekeeping, which must fit. None asks to leave a role as it is."""
+    before = _with_returned_cpus(machine, before)
+    staying = {
+        role: before[role]._replace(request=request.text) if request else before[role]
+        for role, request in requests.items()
+        if role in before and not (request and _is_edited(machine, request, before[role]))
+    }
+    misfits = _lacking_devices(machine, {role: requests[role] for role in staying})
+    while True:
+        edited = {r: request for r, request in requests.items() if request and r not in staying}
+        placed, refused = _place(machine, edited, before, {r: a.cpus for r, a in staying.items()})
+        misfits.update(refused)
+        # A refused edit keeps its old CPUs, which the others must then do without.
+        if not (reverted := refused.keys() & before.keys()):
+            break
+        staying.update({role: before[role] for role in reverted})
+    given = {role: Allotment(edited[role].text, placed[role], machine.cpus) for role in placed}
+    given.update(staying)
+    allotments = {role: given[role] for role in requests if role in given}
+    known = machine.cpus | union(allotment.cpus for allotment in before.values())
+    if leftover := known - union(allotment.cpus for allotment in allotments.values()):
+        allotments[_LEFTOVER] = Allotment("", leftover, known)
+    return Division(allotments, misfits)
+
+
+def _is_edited(machine: Machine, request: Request, old: Allotment) -> bool:
+    if old.request:
+        return old.request != request.text
+    # Format 1 has no requests. Placing one anew finds the same CPUs, unless some are offline.
+    return old.considered <= machine.cpus
+
+
+def _lacking_devices(
+    machine: Machine, requests: Mapping[str, Request | None]
+) -> dict[str, FitError]:
+    misfits = {}
+    for role, request in requests.items():
+        try:
+            if request and request.where.uses("os", "pci"):
+                request.where.select(machine)
+        except FitError as error:
+            misfits[role] = error
+    return misfits
+
+
+def _with_returned_cpus(machine: Machine, before: Mapping[str, Allotment]) -> dict[str, Allotment]:
+    """A CPU that was offline when a role was placed joins it, if it would have been part of it."""
+    now = dict(before)
+    taken = union(old.cpus for role, old in before.items() if role != _LEFTOVER)
+    for role, old in before.items():
+        if role != _LEFTOVER and (returned := machine.cpus - old.considered):
+            joining = (_completed(machine, old) & returned) - taken
+            now[role] = old._replace(cpus=old.cpus | joining, considered=old.considered | returned)
+            taken |= joining
+    return now
+
+
+def _completed(machine: Machine, old: Allotment) -> CpuSet:
+    request = parse_request(old.request or pack(old.cpus))
+    if old.request and not request.amount:
+        with contextlib.suppress(FitError):
+            named, online = request.where.select(machine), old.cpus & machine.cpus
+            # Indexes shift as CPUs come and go, so the selector may mean other CPUs by now.
+            if online and online <= named:
+                return named
+    return union(unit for unit in request.units(machine) if unit & old.cpus)
 
 
 def _place(
-    machine: Machine, housekeeping: CpuSet, pools: Mapping[str, CpuSet], request: PoolRequest
+    machine: Machine,
+    edited: Mapping[str, Request],
+    before: Mapping[str, Allotment],
+    staying: Mapping[str, CpuSet],
+) -> tuple[dict[str, CpuSet], dict[str, FitError]]:
+    """Every role first gives up what it no longer asks for. Then each takes what it lacks."""
+    named, unselectable = {}, {}
+    for role, request in edited.items():
+        try:
+            named[role] = request.where.select(machine)
+        except FitError as error:
+            if role == HOUSEKEEPING_ROLE:
+                raise
+            unselectable[role] = error
+    housekeeping = named.pop(HOUSEKEEPING_ROLE, None) or staying[HOUSEKEEPING_ROLE]
+    contested = housekeeping | union(cpus for r, cpus in named.items() if not edited[r].amount)
+    owned = union(before[role].cpus for role in [*staying, *named] if role in before)
+    shares = {role: _Share(NO_CPUS, edited[role].amount) for role in named}
+    for role in named.keys() & before.keys():
+        old, request = before[role], edited[role]
+        if request.amount:
+            usable = named[role] - ((owned | housekeeping) - old.cpus)
+            shares[role] = _counted_share(machine, request, old, usable, contested)
+        else:
+            shares[role] = _Share((old.cpus & named[role]) - housekeeping, 0)
+    holders = {**staying, **{role: share.kept for role, share in shares.items()}}
+    _check_free(housekeeping, HOUSEKEEPING_ROLE, holders)
+    holders[HOUSEKEEPING_ROLE] = housekeeping
+
+    def attempt(roles: Iterable[str]) -> tuple[dict[str, CpuSet], dict[str, FitError]]:
+        held, refused = dict(holders), dict(unselectable)
+        for role in roles:
+            try:
+                held[role] |= _more(machine, role, edited[role], named[role], shares[role], held)
+            except FitError as error:
+                refused[role] = error
+        return {role: held[role] for role in edited if role not in refused}, refused
+
+    def as_written(role: str) -> tuple[bool, bool]:
+        return edited[role].amount > 0, role not in before
+
+    def hardest_first(role: str) -> tuple[bool, bool, bool, int]:
+        _, where, amount, unit = edited[role]
+        return amount > 0, where.text == "all", unit == "core", -amount
+
+    first = attempt(sorted(named, key=as_written))
+    if not first[1]:
+        return first
+    # An early pool may have broken up the only L3 or node that a later one could use.
+    second = attempt(sorted(named, key=hardest_first))
+    return second if len(second[1]) < len(first[1]) else first
+
+
+def _counted_share(
+    machine: Machine, request: Request, old: Allotment, usable: CpuSet, contested: CpuSet
+) -> _Share:
+    was = parse_request(old.request) if old.request else None
+    is_alike = was and (was.unit, was.where.text) == (request.unit, request.where.text)
+    if was and is_alike and 0 < was.amount <= request.amount:
+        return _Share(old.cpus, request.amount - was.amount)  # With its offline CPUs.
+    own = [unit for unit in request.units(machine) if unit & old.cpus and unit <= usable]
+    uncontested = [unit for unit in own if unit.isdisjoint(contested)]
+    count = min(request.amount, len(own))
+    kept = request.take(machine, union(uncontested if len(uncontested) >= count else own), count)
+    return _Share(kept, request.amount - count)
+
+
+def _more(
+    machine: Machine,
+    role: str,
+    request: Request,
+    named: CpuSet,
+    share: _Share,
+    holders: Mapping[str, CpuSet],
 ) -> CpuSet:
-    cpus = request.where.select(machine) - housekeeping
-    if request.amount:
-        take = allocation.take_l3s if request.unit == "l3" else allocation.take_cores
-        return union(take(machine, cpus - union(pools.values()), request.amount))
-    if not cpus:
-        raise FitError(f"all its CPUs are housekeeping ({pack(housekeeping)}); name others")
-    for name, taken in pools.items():
-        if cpus & taken:
-            raise FitError(f"CPUs {pack(cpus & taken)} are already in pool {name}; name others")
-    return cpus
+    housekeeping = holders[HOUSEKEEPING_ROLE]
+    if not request.amount:
+        if not (cpus := named - housekeeping):
+            raise FitError(f"all its CPUs are housekeeping ({pack(housekeeping)}); name others")
+        _check_free(cpus, role, holders)
+        return cpus
+    free = named - union(holders.values())
+    if not share.kept:
+        return request.take(machine, free, share.lacking)
+    try:
+        return _take_nearby(machine, request, free, share)
+    except FitError as error:
+        raise FitError(f"it has CPUs {pack(share.kept)} and, to grow, {error}") from None
+
+
+def _take_nearby(machine: Machine, request: Request, free: CpuSet, share: _Share) -> CpuSet:
+    """A pool grows within its own L3s, then its nodes, then its sockets, as far as they go."""
+    own = [domain for domain in machine.domains if domain.cpus & share.kept]
+    scopes = (
+        union(domain.cpus for domain in own),
+        union(node.cpus for node in machine.nodes if node.cpus & share.kept),
+        union(machine.packages[domain.package] for domain in own),
+    )
+    units = [unit for unit in request.units(machine) if unit <= free]
+    if len(units) < share.lacking:
+        return request.take(machine, free, share.lacking)  # It says how many are free.
+    taken, lacking = NO_CPUS, share.lacking
+    for scope in (*scopes, machine.cpus):
+        near = (free & scope) - taken
+        count = min(lacking, sum(unit <= near for unit in units))
+        taken, lacking = taken | request.take(machine, near, count), lacking - count
+    return taken
+
+
+def _check_free(cpus: CpuSet, role: str, holders: Mapping[str, CpuSet]) -> None:
+    for other, held in holders.items():
+        if other != role and (shared := cpus & held):
+            raise FitError(
+                f"CPUs {pack(shared)} are already in {other.replace(':', ' ')}; name others, "
+                "or see tuned-epyc repack"
+            )

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tuned_epyc.errors import InputError
+from tuned_epyc.errors import ConflictError
 from tuned_epyc.policy import values
+from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
-from tuned_epyc.policy.plan import Draft
 from tuned_epyc.policy.settings import Knob
 
 
@@ -71,17 +71,17 @@ SYSCTLS = {row.label: row.option for row in _TABLE if row.paths[0].startswith("/
 
 
 def plan(draft: Draft, sections: Sequence[Options]) -> None:
+    earlier = {knob.name: knob.section for knob in draft.previous.of(Knob)}
     for row in _TABLE:
-        owner = None
-        for options in sections:
-            with draft.skipping(options.section, row.option.name):
-                value = options.get(row.option)
-                if value is None:
-                    continue
-                if owner:
-                    raise InputError(f"[{owner}] sets it too; keep one")
-                owner = options.section
-                draft.settings.append(_knob(owner, row, value, len(draft.machine.nodes)))
+        setters = {o.section: v for o in sections if (v := o.get(row.option)) is not None}
+        if not setters:
+            continue
+        owner = max(setters, key=lambda section: section == earlier.get(row.label))
+        draft.settings.append(_knob(owner, row, setters.pop(owner), len(draft.machine.nodes)))
+        for other in setters:
+            draft.problem(
+                other, ConflictError(f"{row.option.name}: [{owner}] sets it too; keep one")
+            )
 
 
 def _knob(section: str, row: _Row, value: object, nodes: int) -> Knob:

@@ -6,15 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tuned_epyc.errors import FitError, InputError, quote, suggestion
-from tuned_epyc.machine.cpuset import CpuSet
-from tuned_epyc.policy.plan import AlreadyReportedError, Draft, Section
-from tuned_epyc.policy.selectors import Selector
+from tuned_epyc.errors import InputError, UnknownNameError, quote, suggestion
+from tuned_epyc.policy.plan import Section
 from tuned_epyc.policy.values import clean
 
 T = TypeVar("T")
-# "=[SECTION]" is no option, but a problem that loading found there. Users cannot write that name.
-MESSAGE = "="
 
 
 @dataclass(frozen=True)
@@ -25,61 +21,61 @@ class Option(Generic[T]):
     parse: Callable[[str], T]
     default: str
     help: str
+    check_member: Callable[[str], object] = str  # Refuses a wrong NAME in family.NAME.
+    fails_alone: bool = False  # A mistake in it leaves the rest of its section good.
+
+    @property
+    def stem(self) -> str:
+        return self.name.partition(".")[0]
 
     def read(self, name: str, text: str) -> T | None:
         """The value, or None where neither the text nor a default sets one."""
         try:
+            if member := name.partition(".")[2]:
+                self.check_member(member)
             value = clean(text) or self.default
             return self.parse(value) if value else None
         except InputError as error:
-            raise InputError(f"{name}={quote(text)}: {error}") from None
+            raise error.about(f"{name}={quote(text)}") from None
 
 
 class Options:
-    """The parsed options of one section. Mistakes go to the draft as problems."""
+    """The parsed options of one section. A policy is given only those without mistakes."""
 
-    def __init__(self, draft: Draft, section: Section, known: Sequence[Option[Any]]) -> None:
+    def __init__(self, section: Section, known: Sequence[Option[Any]]) -> None:
         self.section = section.name
-        self._draft = draft
+        self.mistakes: list[InputError] = []
         self._values: dict[str, Any] = {}
-        self._wrong: set[str] = set()
         by_stem = {option.name.partition(".")[:2]: option for option in known}
         for written, text in section.options.items():
             stem, dot, member = written.partition(".")
-            name = stem.lower() + dot + member
-            if written.startswith(MESSAGE):
-                draft.problem(written.strip(f"{MESSAGE}[]"), text)
+            name, option = stem.lower() + dot + member, by_stem.get((stem.lower(), dot))
+            if not option or (dot and not member):
+                hint = suggestion(name, (option.name for option in known))
+                message = f"{quote(written)} is no option of {section.plugin}; {hint}"
+                self.mistakes.append(UnknownNameError(message))
                 continue
-            with draft.skipping(self.section):
-                if (stem.lower(), dot) not in by_stem or (dot and not member):
-                    hint = suggestion(name, (option.name for option in known))
-                    raise InputError(f"{quote(written)} is no option of {section.plugin}; {hint}")
-                self._wrong.add(name)
-                self._values[name] = by_stem[stem.lower(), dot].read(written, text)
-                self._wrong.remove(name)
+            try:
+                self._values[name] = option.read(written, text)
+            except InputError as error:
+                self._values[name] = error
+                self.mistakes += [] if option.fails_alone else [error]
 
     def get(self, option: Option[T], member: str = "") -> T | None:
-        name = f"{option.name.partition('.')[0]}.{member}" if member else option.name
-        if name in self._wrong:
-            raise AlreadyReportedError
+        """An option that fails alone raises its mistake here."""
+        name = f"{option.stem}.{member}" if member else option.name
         value: T | None = self._values[name] if name in self._values else option.read(name, "")
+        if isinstance(value, InputError):
+            raise value
         return value
 
     def __getitem__(self, option: Option[T]) -> T:
-        """For an option that has a default."""
+        """An option that has a default always has a value."""
         value = self.get(option)
         assert value is not None
         return value
 
     def members(self, family: Option[T]) -> list[str]:
         """The NAME of each family.NAME that is set, rightly or not."""
-        prefix = family.name.partition(".")[0] + "."
-        names = [name for name, value in self._values.items() if value is not None]
-        found = (name for name in [*names, *sorted(self._wrong)] if name.startswith(prefix))
-        return [name[len(prefix) :] for name in found]
-
-    def select(self, name: str, selector: Selector) -> CpuSet:
-        try:
-            return selector.select(self._draft.machine, self._draft.layout.roles)
-        except FitError as error:
-            raise FitError(f"{name}: {error}") from None
+        names = (name.partition(".") for name, value in self._values.items() if value is not None)
+        return [member for stem, _, member in names if stem == family.stem and member]

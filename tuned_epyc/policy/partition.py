@@ -5,21 +5,30 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from tuned_epyc.errors import FitError, InputError
+from tuned_epyc.errors import ConflictError, FitError, InputError, WaitingError, some
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.policy import selectors, values
-from tuned_epyc.policy.layout import PoolRequest, parse_pool, place_pools
+from tuned_epyc.policy.draft import Draft
+from tuned_epyc.policy.layout import Request, divide, parse_request
 from tuned_epyc.policy.options import Option, Options
-from tuned_epyc.policy.plan import LEFTOVER_POOL, Draft, Layout
+from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Layout, pool_role
 from tuned_epyc.policy.settings import (
     POOLS_SLICE,
     Confinement,
     CpuMask,
-    CpuSetting,
     KernelThreads,
     Slice,
     pool_slice,
 )
+
+
+def _check_pool_name(name: str) -> None:
+    if name == LEFTOVER_POOL:
+        raise InputError("this name is kept for what no pool claims; choose another")
+    # A dash would nest one slice inside another.
+    if not re.fullmatch(r"[A-Za-z0-9_]{1,64}", name):
+        raise InputError("a pool's name has up to 64 letters, digits and underscores")
+
 
 HOUSEKEEPING = Option(
     "housekeeping", selectors.parse_without_roles, "auto-core", "The CPUs of the OS: a selector"
@@ -27,7 +36,14 @@ HOUSEKEEPING = Option(
 ISOLATION = Option(
     "isolation", values.one_of("none", "steer", "confine"), "none", "none, steer or confine"
 )
-POOL = Option("pool.NAME", parse_pool, "", "A selector, or N cores|l3 [in SELECTOR]")
+POOL = Option(
+    "pool.NAME",
+    parse_request,
+    "",
+    "A selector, or N cores|l3 [in SELECTOR]",
+    _check_pool_name,
+    fails_alone=True,
+)
 MEMORY = Option(
     "memory.NAME", values.one_of("local", "bind"), "local", "bind ties a pool's memory to its nodes"
 )
@@ -37,78 +53,98 @@ OPTIONS = (HOUSEKEEPING, ISOLATION, POOL, MEMORY, BOOT)
 DEFAULT_IRQ_MASK = "/proc/irq/default_smp_affinity"
 WORKQUEUE_MASK = "/sys/devices/virtual/workqueue/cpumask"
 
-# A dash would nest one slice inside another.
-_POOL_NAME = re.compile(r"[A-Za-z0-9_]{1,64}")
-
 
 def plan(draft: Draft, sections: Sequence[Options]) -> None:
-    options, *others = sections
-    for other in others:
-        message = "only one partition section is allowed; keep just [epyc_partition]"
-        draft.problem(other.section, message)
-    with draft.skipping(options.section):
+    [options] = sections
+    with draft.reporting(options.section):
+        _check_consistent(options)
         draft.boot_section = options.section if options[BOOT] else None
-    layout = None
-    with draft.skipping(options.section):
-        layout = draft.layout = _layout(draft, options)
-    if not layout:
-        _hold(draft, options)
-    elif layout.pools:
-        _steer(draft, options.section)
-        with draft.skipping(options.section):
+        if options[ISOLATION] == "none":
+            _isolate_nothing(draft, options)
+        else:
+            _divide(draft, options)
+        if draft.layout.pools:
+            _steer(draft, options.section)
             _make_slices(draft, options)
 
 
-def _hold(draft: Draft, options: Options) -> None:
-    """A mistake must not open the pools that work is running in."""
-    with draft.skipping(options.section):
-        if options[ISOLATION] == "none":
-            return
-    if (previous := draft.facts.previous) and previous.layout.pools:
-        draft.layout = previous.layout
-        draft.settings += previous.of(CpuSetting)
-        draft.note(options.section, "the earlier layout stays until this section is mended")
+def _check_consistent(options: Options) -> None:
+    if options[ISOLATION] == "none" and (options.members(POOL) or options.members(MEMORY)):
+        raise ConflictError(
+            "pools need isolation; set isolation to steer or confine, or remove their lines"
+        )
+    pools = [*options.members(POOL), LEFTOVER_POOL]
+    for name in options.members(MEMORY):
+        if name not in pools:
+            raise ConflictError(f"memory.{name}: there is no such pool; there are {some(pools)}")
 
 
-def _layout(draft: Draft, options: Options) -> Layout:
-    machine, section = draft.machine, options.section
-    housekeeping = options.select("housekeeping", options[HOUSEKEEPING])
-    isolation = options[ISOLATION]
+def _isolate_nothing(draft: Draft, options: Options) -> None:
+    draft.layout = Layout("none", draft.select("housekeeping", options[HOUSEKEEPING]))
+    if not options[HOUSEKEEPING].text.lower().startswith("auto-"):
+        message = "housekeeping sets no CPU aside until isolation is steer or confine"
+        draft.note(options.section, message)
+
+
+def _divide(draft: Draft, options: Options) -> None:
+    machine, section, before = draft.machine, options.section, draft.previous.allotments
     requests = _requests(draft, options)
-    if isolation == "none":
-        if requests or options.members(MEMORY):
-            draft.problem(section, "pools need isolation; set isolation to steer or confine")
-        elif not options[HOUSEKEEPING].text.lower().startswith("auto-"):
-            draft.note(
-                section, "housekeeping sets no CPU aside until isolation is steer or confine"
-            )
-        return Layout("none", housekeeping)
-    pools, refused = place_pools(machine, housekeeping, requests)
-    for name, reason in refused.items():
-        draft.problem(section, f"pool.{name}: {reason}")
-    if leftover := machine.cpus - housekeeping - union(pools.values()):
-        pools[LEFTOVER_POOL] = leftover
+    unlisted = _replaced_pools_in_use(draft, options)
+    try:
+        allotments, misfits = divide(machine, {**requests, **dict.fromkeys(unlisted)}, before)
+    except FitError as error:
+        raise error.about("housekeeping") from None
+    for role, misfit in misfits.items():
+        line = role.replace(":", ".")
+        draft.problem(section, misfit.about(line), line)
+    allotments = {r: own._replace(is_listed=r not in unlisted) for r, own in allotments.items()}
+    housekeeping, *others = (own.cpus for own in allotments.values())
+    pools = dict(zip((role.partition(":")[2] for role in [*allotments][1:]), others))
     if not pools:
-        report = draft.problem if isolation == "confine" else draft.note
-        report(section, f"nothing is isolated: housekeeping needs every CPU ({pack(housekeeping)})")
-        return Layout("none", housekeeping)
-    roles = [housekeeping, *pools.values()]
+        draft.layout = Layout("none", housekeeping)
+        message = f"nothing is isolated: housekeeping needs every CPU ({pack(housekeeping)})"
+        if options[ISOLATION] == "confine":
+            raise FitError(message)
+        draft.note(section, message)
+        return
+    draft.layout, draft.allotments = Layout(options[ISOLATION], housekeeping, pools), allotments
+    roles = draft.layout.roles.values()
     if split := [core for core in machine.cores if not any(core <= role for role in roles)]:
         draft.note(section, f"the layout splits the cores of CPUs {pack(union(split))}")
-    return Layout(isolation, housekeeping, pools)
 
 
-def _requests(draft: Draft, options: Options) -> dict[str, PoolRequest]:
-    requests = {}
+def _requests(draft: Draft, options: Options) -> dict[str, Request | None]:
+    """By role. A line that is wrong has None."""
+    housekeeping = options[HOUSEKEEPING]
+    requests: dict[str, Request | None] = {
+        HOUSEKEEPING_ROLE: Request(housekeeping.text, housekeeping)
+    }
     for name in options.members(POOL):
-        with draft.skipping(options.section, f"pool.{name}"):
-            if name == LEFTOVER_POOL:
-                raise InputError("this name is kept for what no pool claims; choose another")
-            if not _POOL_NAME.fullmatch(name):
-                raise InputError("a pool's name has up to 64 letters, digits and underscores")
-            if request := options.get(POOL, name):
-                requests[name] = request
+        try:
+            requests[pool_role(name)] = options.get(POOL, name)
+        except InputError as error:
+            draft.problem(options.section, error, f"pool.{name}")
+            requests.update({} if name == LEFTOVER_POOL else {pool_role(name): None})
     return requests
+
+
+def _replaced_pools_in_use(draft: Draft, options: Options) -> list[str]:
+    """A line that goes as another comes may be a slip in its name, so running work stays put."""
+    before, listed = draft.previous.allotments, options.members(POOL)
+    has_new_name = any(pool_role(name) not in before for name in listed)
+    roles = []
+    for name in draft.previous.layout.pools if draft.profile == draft.previous.profile else ():
+        role, unit = pool_role(name), pool_slice(name)
+        if name in (*listed, LEFTOVER_POOL) or role not in before:
+            continue
+        if unit in draft.facts.busy_slices and (has_new_name or not before[role].is_listed):
+            message = (
+                f"pool.{name} is gone from the profile, and keeps its CPUs while work runs in "
+                f"{unit}; put the line back, or stop that work and apply the profile again"
+            )
+            draft.problem(options.section, WaitingError(message, unit), f"pool.{name}")
+            roles.append(role)
+    return roles
 
 
 def _steer(draft: Draft, section: str) -> None:
@@ -129,13 +165,16 @@ def _make_slices(draft: Draft, options: Options) -> None:
             raise FitError(message)
         draft.note(section, message)
         return
-    bound = _bound_nodes(draft, options)
+    bound = {
+        name: _memory_nodes(draft, name)
+        for name in options.members(MEMORY)
+        if name in layout.pools and options.get(MEMORY, name) == "bind"
+    }
     # Older kernels change no cpuset whose children have nodes that it does not list.
     nodes = frozenset(node.id for node in draft.machine.nodes if node.has_memory and bound)
     draft.settings.append(Slice(section, "holds the pools", POOLS_SLICE, layout.pool_cpus, nodes))
     for name, cpus in layout.pools.items():
-        request = None if name == LEFTOVER_POOL else options.get(POOL, name)
-        reason = f"pool {name}" if request else "the CPUs that no pool claims"
+        reason = "the CPUs that no pool claims" if name == LEFTOVER_POOL else f"pool {name}"
         draft.settings.append(
             Slice(section, reason, pool_slice(name), cpus, bound.get(name, NO_CPUS))
         )
@@ -144,12 +183,11 @@ def _make_slices(draft: Draft, options: Options) -> None:
         draft.settings.append(Confinement(section, "isolation=confine", label, layout.housekeeping))
 
 
-def _bound_nodes(draft: Draft, options: Options) -> dict[str, CpuSet]:
-    bound = {}
-    for name in options.members(MEMORY):
-        with draft.skipping(options.section, f"memory.{name}"):
-            if name not in draft.layout.pools:
-                raise FitError(f"there is no such pool; there are {', '.join(draft.layout.pools)}")
-            if options.get(MEMORY, name) == "bind":
-                bound[name] = draft.machine.memory_nodes(draft.layout.pools[name])
-    return bound
+def _memory_nodes(draft: Draft, pool: str) -> CpuSet:
+    """An offline CPU has no node, and the kernel moves the pages of a node that is left out."""
+    cpus, machine = draft.layout.pools[pool], draft.machine
+    if cpus <= machine.cpus:
+        return machine.memory_nodes(cpus)
+    earlier = (s for s in draft.previous.of(Slice) if s.name == pool_slice(pool) and s.cpus <= cpus)
+    kept = union(old.nodes for old in earlier)
+    return (kept | machine.memory_nodes(cpus)) if cpus & machine.cpus or not kept else kept

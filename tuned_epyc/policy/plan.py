@@ -1,20 +1,25 @@
-"""What goes into planning, and what comes out."""
+"""These types go into planning, or come out of it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from operator import or_
 from typing import NamedTuple, TypeVar
 
-from tuned_epyc.errors import EpycError, FitError
-from tuned_epyc.machine.cpuset import CpuSet, pack, union
-from tuned_epyc.machine.model import Machine
+from tuned_epyc.errors import EpycError, FitError, HostError
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
+from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.settings import POOLS_SLICE, Setting, pool_slice
 
 S = TypeVar("S", bound=Setting)
 LEFTOVER_POOL = "isolated"
+HOUSEKEEPING_ROLE = "housekeeping"
+
+
+def pool_role(name: str) -> str:
+    return f"pool:{name}"
 
 
 class Section(NamedTuple):
@@ -33,6 +38,36 @@ class Remark(NamedTuple):
         return f"[{self.section}] {self.message}"
 
 
+class Problem(NamedTuple):
+    """A problem is something that was asked for and is not in force. It fails verify."""
+
+    section: str
+    code: str
+    message: str
+    awaits: str = ""  # The device, selector or slice that it waits for.
+    line: str = ""  # The one option that it concerns, if the rest of the section applies.
+
+    @classmethod
+    def of(cls, section: str, error: EpycError, line: str = "") -> Problem:
+        return cls(section, error.code, str(error), error.awaits, line)
+
+    def __str__(self) -> str:
+        return f"[{self.section}] {self.message}"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A profile as TuneD has loaded it."""
+
+    name: str
+    sections: tuple[Section, ...]  # Those of our plugins.
+    untyped: tuple[Section, ...] = ()  # Those that name no plugin at all, which TuneD skips.
+    stock: tuple[Section, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    refusal: str = ""  # Why tuned-adm would refuse it. TuneD's own start goes on regardless.
+    notes: tuple[Remark, ...] = ()
+
+
 @dataclass(frozen=True)
 class Layout:
     isolation: str
@@ -45,8 +80,8 @@ class Layout:
 
     @cached_property
     def roles(self) -> Mapping[str, CpuSet]:
-        pools = {f"pool:{name}": cpus for name, cpus in self.pools.items()}
-        return {"housekeeping": self.housekeeping, **pools}
+        pools = {pool_role(name): cpus for name, cpus in self.pools.items()}
+        return {HOUSEKEEPING_ROLE: self.housekeeping, **pools}
 
     def slice_for(self, cpus: CpuSet) -> str | None:
         """The slice that a process must join to use these CPUs, if any."""
@@ -61,16 +96,45 @@ class Layout:
         return next(own, POOLS_SLICE)
 
 
+class Allotment(NamedTuple):
+    """The CPUs that one role was given, online or not, and the request that they answer."""
+
+    request: str  # Empty for the leftover pool, and in a plan of format 1.
+    cpus: CpuSet
+    considered: CpuSet  # Every CPU that has been online since. Any other may still join.
+    is_listed: bool = True  # The profile still has its line.
+
+
 @dataclass(frozen=True)
 class Plan:
     profile: str
     layout: Layout
-    settings: tuple[Setting, ...]
-    problems: tuple[Remark, ...]  # What was asked for and is not planned. They fail verify.
-    notes: tuple[Remark, ...]
+    settings: tuple[Setting, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[Remark, ...] = ()
+    # The next plan needs the rest: what was last good, and the last layout that had pools.
+    sections: tuple[Section, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    allotments: Mapping[str, Allotment] = field(default_factory=dict)  # By role.
 
     def of(self, kind: type[S]) -> list[S]:
         return [setting for setting in self.settings if isinstance(setting, kind)]
+
+    @cached_property
+    def disturbed_by(self) -> Cause:
+        return reduce(or_, {setting.disturbed_by for setting in self.settings}, Cause.NONE)
+
+    @property
+    def failures(self) -> list[Problem]:
+        """These problems came from the host, not from the profile."""
+        return [problem for problem in self.problems if problem.code == HostError.code]
+
+    def with_failures(self, *failures: Problem) -> Plan:
+        own = (problem for problem in self.problems if problem.code != HostError.code)
+        return replace(self, problems=(*own, *failures))
+
+
+NO_PLAN = Plan("", Layout("none", NO_CPUS))
 
 
 @dataclass(frozen=True)
@@ -80,48 +144,8 @@ class Facts:
     has_slices: bool = True
     has_per_node_boot_pages: bool = True
     has_nohz_full: bool = True
-    available: Mapping[int, int] = field(default_factory=dict)  # Bytes, by node.
+    busy_slices: frozenset[str] = frozenset()  # The pools' slices that work is running in.
+    # By node: the bytes that are available, plus those that are in hugepages already.
+    page_room: Mapping[int, int] = field(default_factory=dict)
     original_pages: Mapping[tuple[int, int], int] = field(default_factory=dict)  # By node and size.
     surplus_pages: Mapping[tuple[int, int], int] = field(default_factory=dict)
-    previous: Plan | None = None
-
-
-class AlreadyReportedError(Exception):
-    """Stops the planning that needs an option which was reported as wrong."""
-
-
-@dataclass
-class Draft:
-    """A plan in the making. Each plugin's policy adds to it."""
-
-    machine: Machine
-    facts: Facts
-    layout: Layout
-    settings: list[Setting] = field(default_factory=list)
-    problems: list[Remark] = field(default_factory=list)
-    notes: list[Remark] = field(default_factory=list)
-    boot_section: str | None = None  # The section that asks for kernel arguments.
-    boot_pages: dict[tuple[int, int], int] = field(default_factory=dict)  # By node and size.
-
-    def problem(self, section: str, message: str) -> None:
-        self.problems.append(Remark(section, message))
-
-    def note(self, section: str, message: str) -> None:
-        self.notes.append(Remark(section, message))
-
-    def previous(self, kind: type[S]) -> list[S]:
-        return self.facts.previous.of(kind) if self.facts.previous else []
-
-    @contextmanager
-    def skipping(self, section: str, what: str = "") -> Iterator[None]:
-        """Turns an error into a problem, so that the rest is still planned."""
-        try:
-            yield
-        except AlreadyReportedError:
-            pass
-        except EpycError as error:
-            self.problem(section, f"{what}: {error}" if what else str(error))
-
-    def finish(self, profile: str) -> Plan:
-        problems, notes = tuple(dict.fromkeys(self.problems)), tuple(self.notes)
-        return Plan(profile, self.layout, tuple(self.settings), problems, notes)

@@ -9,13 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from tuned_epyc.errors import FitError, InputError, quote, some
+from tuned_epyc.errors import FitError, InputError, WaitingError, quote, some
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine, index_by_cpu
 from tuned_epyc.policy.values import clean
 
-SELECTS_NOTHING = "selects nothing"
 MAX_STEPS = 1024
 CORES_PER_HOUSEKEEPING_CORE = 16
 
@@ -56,12 +55,11 @@ class Selector(NamedTuple):
             cpus = term.find(machine, roles or {}) & machine.cpus
             # Leaving out a CPU that happens to be offline is no mistake.
             if not cpus and (term.kind, term.operation) != ("list", "~"):
-                raise FitError(
-                    f"{quote(term.text)} {SELECTS_NOTHING}: {_has(machine, roles, term)}"
-                )
+                message = f"{quote(term.text)} selects nothing: {_has(machine, roles, term)}"
+                raise WaitingError(message, term.text)
             chosen = _OPERATIONS[term.operation](chosen, cpus)
         if not chosen:
-            raise FitError(f"{quote(self.text)} {SELECTS_NOTHING}: its terms cancel out")
+            raise FitError(f"{quote(self.text)} selects nothing: its terms cancel out")
         return chosen
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.policy.pending import Cause, Pending
 from tuned_epyc.policy.values import format_size
 
 POOLS_SLICE = "epyc.slice"
@@ -21,12 +22,13 @@ def is_pool_slice(unit: str) -> bool:
 
 @dataclass(frozen=True)
 class Setting:
-    """Fields are stored with the applied plan: str, int, bool, CpuSet or a tuple of str.
+    """Its fields are stored with the applied plan: str, int, bool, CpuSet or a tuple of str.
 
     Give a new field a default, so that the plan of an earlier release still loads.
     """
 
-    plugin: ClassVar[str]  # A rollback keeps it if the next profile has this plugin.
+    plugin: ClassVar[str]  # Its owner. A rollback keeps it if the next profile has this plugin.
+    disturbed_by: ClassVar[Cause]  # It is written again after these. Else a change by hand stays.
     section: str
     reason: str
 
@@ -43,12 +45,24 @@ class Setting:
         """What the journal knows it by. No two settings of a plan share one."""
         return self.label
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        """A stock section that writes one of these competes with it."""
+        return ()
+
+    def is_disturbed(self, pending: Pending) -> bool:
+        return self.key in pending.keys or bool(pending.causes & (self.disturbed_by | Cause.APPLY))
+
+    def differs_from(self, before: Setting | None) -> bool:
+        return self != before
+
 
 @dataclass(frozen=True)
 class Knob(Setting):
     """A number or a word in the first of these files that the kernel has."""
 
     plugin = "epyc_numa"
+    disturbed_by = Cause.NONE
     name: str
     paths: tuple[str, ...]
     value: str
@@ -63,6 +77,10 @@ class Knob(Setting):
     def wanted(self) -> str:
         return self.value
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.paths
+
     def is_met_by(self, actual: str) -> bool:
         return own_part(actual, self.foreign_bits) == self.value
 
@@ -74,6 +92,7 @@ def own_part(value: str, foreign_bits: int) -> str:
 @dataclass(frozen=True)
 class Hugepages(Setting):
     plugin = "epyc_hugepages"
+    disturbed_by = Cause.NONE
     node: int
     size: int
     count: int
@@ -91,10 +110,24 @@ class Hugepages(Setting):
     def key(self) -> str:
         return f"{self.node} {self.size}"
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        folders = f"/sys/devices/system/node/node{self.node}", "/sys/kernel/mm"
+        return (
+            *(f"{f}/hugepages/hugepages-{self.size >> 10}kB/nr_hugepages" for f in folders),
+            "/proc/sys/vm/nr_hugepages",
+            "/proc/sys/vm/nr_hugepages_mempolicy",
+        )
+
+    def differs_from(self, before: Setting | None) -> bool:
+        return not isinstance(before, Hugepages) or self.count != before.count
+
 
 @dataclass(frozen=True)
 class Route(Setting):
     plugin = "epyc_irq"
+    # The kernel and some drivers reset affinities at CPU hotplug, and at a reset of the device.
+    disturbed_by = Cause.CPU_HOTPLUG | Cause.IRQBALANCE_START
     device: str
     device_name: str
     vector: str
@@ -124,10 +157,17 @@ class Route(Setting):
     def key_of(device: str, vector: str) -> str:
         return f"{device} {vector}"
 
+    def is_disturbed(self, pending: Pending) -> bool:
+        return self.device in pending.devices or super().is_disturbed(pending)
+
+    def differs_from(self, before: Setting | None) -> bool:
+        return not isinstance(before, Route) or (self.irq, self.cpus) != (before.irq, before.cpus)
+
 
 @dataclass(frozen=True)
 class SuspendedIrqbalance(Setting):
     plugin = "epyc_irq"
+    disturbed_by = Cause.IRQBALANCE_START
 
     @property
     def label(self) -> str:
@@ -157,7 +197,12 @@ class CpuSetting(Setting):
 class CpuMask(CpuSetting):
     """A hexadecimal mask in a kernel file."""
 
+    disturbed_by = Cause.NONE
     path: str
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.path,)
 
     @property
     def key(self) -> str:
@@ -168,11 +213,14 @@ class CpuMask(CpuSetting):
 class KernelThreads(CpuSetting):
     """Every kernel thread that can be moved runs within these CPUs."""
 
+    disturbed_by = Cause.CPU_HOTPLUG | Cause.NEW_KERNEL_THREAD
+
 
 @dataclass(frozen=True)
 class Slice(CpuSetting):
     """The systemd slice of this name has exactly these CPUs, and these nodes if any are given."""
 
+    disturbed_by = Cause.CPU_HOTPLUG
     nodes: CpuSet
 
     @property
@@ -184,12 +232,15 @@ class Slice(CpuSetting):
 class Confinement(CpuSetting):
     """Every process outside the pools runs within these CPUs."""
 
+    disturbed_by = Cause.CPU_HOTPLUG
+
 
 @dataclass(frozen=True)
 class BootArguments(Setting):
     """The stock bootloader plugin writes them. Ours only checks the running kernel."""
 
     plugin = "epyc_partition"
+    disturbed_by = Cause.NONE
     words: tuple[str, ...]
 
     @property

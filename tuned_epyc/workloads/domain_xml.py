@@ -49,6 +49,11 @@ def _is_in_pool(domain: Element) -> bool:
     return domain.findtext("resource/partition", "").split("/")[:2] == ["", "epyc"]
 
 
+def _slice_of(domain: Element) -> str:
+    partition = domain.findtext("resource/partition", "").strip().strip("/") or "machine"
+    return partition.replace("/", "-") + ".slice"
+
+
 def claim_of(domain: Element, default_page: int = 0, *, is_running: bool = False) -> Claim:
     """default_page is the host's default hugepage size, where it is known."""
     vcpus, io, emulator = (
@@ -68,7 +73,7 @@ def claim_of(domain: Element, default_page: int = 0, *, is_running: bool = False
     for cell, amount in (cells or {"0": size_of(domain.find("memory"))}).items():
         nodes = _numbers(bindings.get(cell, domain.find("numatune/memory")), "nodeset") or {-1}
         memory.update({(node, page_size): amount // len(nodes) for node in nodes})
-    return Claim(domain.findtext("name", "").strip(), cpus, memory, is_running, _is_in_pool(domain))
+    return Claim(domain.findtext("name", "").strip(), cpus, memory, is_running, _slice_of(domain))
 
 
 def merge(domain: Element, placement: Placement, machine: Machine) -> None:

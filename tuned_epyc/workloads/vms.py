@@ -30,7 +30,7 @@ class Claim:
     cpus: CpuSet = NO_CPUS
     memory: Memory = field(default_factory=dict)
     is_running: bool = False
-    is_in_pool: bool = False  # In a pool's slice.
+    slice: str = "machine.slice"
 
 
 class Cell(NamedTuple):

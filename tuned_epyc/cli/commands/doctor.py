@@ -7,18 +7,17 @@ from argparse import Namespace
 from functools import partial
 from itertools import chain
 
-from tuned_epyc.cli import inputs
+from tuned_epyc.cli import inputs, planning
 from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.cli.rendering import text
 from tuned_epyc.cli.rendering.text import BOLD, RED, YELLOW, paint, wrap
 from tuned_epyc.errors import EpycError, InputError, some
-from tuned_epyc.host import reconciler
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.source import read_machine
 from tuned_epyc.observe.doctor import competitors, platform, tuning, vms, workload
 from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.plugins import locate
-from tuned_epyc.policy import planner, values
+from tuned_epyc.policy import values
 
 MAX_SECONDS = 3600
 
@@ -29,8 +28,7 @@ def main(arguments: Namespace) -> int:
     )
     host = Host()
     exam = Exam(host, read_machine(host), inputs.active_plan(), {}, seconds)
-    if exam.plan:
-        _read_profile(exam, exam.plan.profile)
+    _ask_tuned(exam)
     findings = examine(exam)
     if arguments.json:
         text.print_json({"findings": [f._asdict() for f in findings], "unread": exam.unread})
@@ -39,21 +37,21 @@ def main(arguments: Namespace) -> int:
     return 1 if findings else 0
 
 
-def _read_profile(exam: Exam, profile: str) -> None:
+def _ask_tuned(exam: Exam) -> None:
     try:
         locate.make_importable()
-        from tuned_epyc.plugins import loader
+        from tuned_epyc.plugins import internals, loader
 
-        exam.cpu_options = loader.stock_options(profile, "cpu")
-        sections = loader.load_sections(profile, exam.machine)
-        exam.saved = planner.make_plan(
-            profile, sections, exam.machine, reconciler.gather_facts(exam.host)
-        )
+        exam.missing_in_tuned = internals.missing()
+        if exam.plan:
+            exam.cpu_options = loader.stock_options(exam.plan.profile, "cpu")
+            profile = loader.load(exam.plan.profile, exam.machine)
+            exam.saved = planning.plan_here(profile, exam.machine)
     except EpycError as error:
         # An ordinary user may just be unable to read it.
         if isinstance(error, InputError) and os.geteuid() == 0:
             exam.saved = error
-        else:
+        elif exam.plan:
             exam.unread.append(f"the profile ({error})")
 
 

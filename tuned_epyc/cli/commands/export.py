@@ -14,7 +14,7 @@ from tuned_epyc.workloads import exports
 
 def main(arguments: Namespace) -> int:
     machine = inputs.machine_of(arguments, devices=bool(arguments.cpus))
-    plan = inputs.plan_of(arguments, machine)
+    plan = inputs.plan_of(arguments, machine, must_be_sound=True)
     layout = plan.layout if plan else planner.default_layout(machine)
     if arguments.cpus:
         work = inputs.chosen_cpus(arguments, machine, plan)

@@ -6,15 +6,16 @@ import sys
 from argparse import Namespace
 
 from tuned_epyc.cli import inputs
-from tuned_epyc.host import applied, journal, reconciler
+from tuned_epyc.host import journal, plans, reconciler
 
 
 def main(arguments: Namespace) -> int:
     host = inputs.host_for_root(arguments)
-    if not host.exists(journal.JOURNAL) and not host.exists(applied.PLAN):
+    if not host.exists(journal.JOURNAL) and not plans.is_applied(host):
         print("There is nothing to restore.")
         return 0
     failures = reconciler.restore(host)
+    plans.forget_tuning(host)
     for failure in failures:
         print(f"tuned-epyc: {failure}", file=sys.stderr)
     if not failures:

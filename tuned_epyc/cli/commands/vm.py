@@ -24,7 +24,7 @@ def main(arguments: Namespace) -> int:
     domains = _domains(arguments)
     vcpus, size = _size(arguments, domains[0])
     machine = inputs.machine_of(arguments, devices=bool(arguments.cpus))
-    plan = inputs.plan_of(arguments, machine)
+    plan = inputs.plan_of(arguments, machine, must_be_sound=True)
     reserved = hugepages.reserved(machine, plan if arguments.profile else None)
     placer = _placer(arguments, machine, plan, reserved, domains[0].findtext("name", "").strip())
     sizes = [] if arguments.no_hugepages else sorted({size for _, size in reserved}, reverse=True)

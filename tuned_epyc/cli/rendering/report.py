@@ -134,7 +134,10 @@ def document(plan: Plan, findings: Sequence[Finding]) -> dict[str, object]:
             }
             for setting, state, actual, cause in findings
         ],
-        "problems": [problem._asdict() for problem in plan.problems],
+        "problems": [
+            {"section": section, "code": code, "message": message, "awaits": awaits or None}
+            for section, code, message, awaits, _ in plan.problems
+        ],
         "notes": [note._asdict() for note in plan.notes],
     }
 

@@ -9,12 +9,13 @@ from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host.journal import Journal, JournalError
+from tuned_epyc.host.journal import Journal, JournalError, JournalPart
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.sysfs import online_cpus
+from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
 from tuned_epyc.policy.plan import Remark
 from tuned_epyc.policy.settings import Setting
 
@@ -51,13 +52,18 @@ class Finding(NamedTuple):
 class Context:
     """What the drivers share during one apply, check or rollback."""
 
-    def __init__(self, host: Host, *, is_update: bool = False) -> None:
+    def __init__(self, host: Host, pending: Pending = EVERYTHING) -> None:
         self.host = host
-        self.is_update = is_update  # Of the applied plan, from the background.
-        self.journal = Journal(host)
+        self.causes = pending.causes
+        self.is_update = Cause.APPLY not in pending.causes  # It runs in the background.
+        self._journal = Journal(host)
         self.systemd = Systemd(host)
         self.notes: list[Remark] = []
-        self.reserving: list[str] = []
+        self.unfinished: list[str] = []  # The keys of the settings that need another round.
+
+    def journal_of(self, driver: Driver[Any], name: str) -> JournalPart:
+        assert name in (driver.name, *driver.other_parts), "a driver reads only its own journal"
+        return self._journal.part(name)
 
     @cached_property
     def online(self) -> CpuSet:
@@ -73,13 +79,14 @@ class Driver(Generic[S]):
     """A subclass gives apply, check, and either restore or a release of its own."""
 
     name: ClassVar[str]  # Its part of the journal. Stored journals depend on it.
+    other_parts: ClassVar[tuple[str, ...]] = ()
     handles: ClassVar[tuple[type[Setting], ...]]
     needs_all_settings: ClassVar[bool] = False  # Even when only one of them has changed.
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self.host = context.host
-        self.journal = context.journal
+        self.journal = context.journal_of(self, self.name)
 
     def apply(self, settings: Sequence[S]) -> list[S]:
         """Journals the originals, then writes. Returns settings that the kernel made it amend."""
@@ -100,14 +107,11 @@ class Driver(Generic[S]):
             with self.attempt("rollback", f"restore {key}"):
                 self.restore(key, original)
                 restored.append(key)
-        self.journal.forget(self.name, restored)
-
-    def finish(self) -> None:
-        """Runs after every driver has released and applied."""
+        self.journal.forget(restored)
 
     @property
     def originals(self) -> Mapping[str, Any]:
-        return self.journal.of(self.name)
+        return self.journal.originals
 
     def stale(self, kept: Sequence[S]) -> dict[str, Any]:
         keys = {setting.key for setting in kept}
@@ -144,7 +148,7 @@ class ValueDriver(Driver[S]):
             if setting.key not in self.originals:
                 with self.attempt(setting.section, f"read {setting.label}"):
                     originals[setting.key] = self.snapshot(setting)
-        self.journal.remember(self.name, originals)
+        self.journal.remember(originals)
         amended = []
         for setting in settings:
             if setting.key in self.originals:

@@ -53,7 +53,7 @@ class HugepageDriver(ValueDriver[Hugepages]):
         if self._has_time() or not self._has_grown:
             self.note(setting.section, finding.cause)
             return
-        self.context.reserving.append(setting.key)
+        self.context.unfinished.append(setting.key)
         if not self.context.is_update:
             self.note(setting.section, f"{self._progress(setting)} so far; reserving goes on")
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.drivers.base import Context, Finding, State, ValueDriver
-from tuned_epyc.host.drivers.files import MaskDriver
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack
 from tuned_epyc.machine.devices import PLATFORM, affinity_file, read_irqs
@@ -24,6 +23,8 @@ from tuned_epyc.policy.settings import Route
 # Without interrupt remapping a move waits for an interrupt, or for a burst of them if an earlier
 # move is unfinished. Only after that does a wrong CPU prove that the kernel chose it.
 _INTERRUPTS_TO_MOVE = 64
+# Journal entries that stand for a mask.
+_DEFAULT, _LOCAL_DEFAULT = "default", "default on its node"
 
 
 class IrqDriver(ValueDriver[Route]):
@@ -41,17 +42,20 @@ class IrqDriver(ValueDriver[Route]):
         return super().apply([route for route in settings if not route.managed])
 
     def snapshot(self, setting: Route) -> str:
-        """An IRQ that was born under our default mask would have had the original default."""
+        """An IRQ that has a narrowed default mask is to get the default of the rollback's day."""
         actual = self._requested(setting.irq)
-        if steered := self.journal.of(MaskDriver.name).get(DEFAULT_IRQ_MASK):
-            ours, original = self._default, cpuset.parse_mask(steered)
-            if actual == ours:
-                return pack(original)
-            node = self.host.get(f"/proc/irq/{setting.irq}/node")
-            local = self.host.cpus(f"{NODE_FOLDER}/node{node}/cpulist")
-            if actual == ours & local:
-                return pack(original & local or original)
+        if not self.context.online <= self._default:
+            for word in (_DEFAULT, _LOCAL_DEFAULT):
+                if actual == self._resolve(word, setting.irq):
+                    return word
         return pack(actual)
+
+    def _resolve(self, original: str, irq: int) -> CpuSet:
+        if original == _LOCAL_DEFAULT:
+            node = self.host.get(f"/proc/irq/{irq}/node")
+            local = self.host.cpus(f"{NODE_FOLDER}/node{node}/cpulist")
+            return self._default & local or self._default
+        return self._default if original == _DEFAULT else self.context.restorable(original)
 
     def write(self, setting: Route) -> Route:
         route = setting
@@ -75,7 +79,7 @@ class IrqDriver(ValueDriver[Route]):
     def restore(self, key: str, original: str) -> None:
         if not (irq := self._find(key)) or irq.managed:
             return
-        cpus = self.context.restorable(original)
+        cpus = self._resolve(original, irq.number)
         try:
             if self._requested(irq.number) != cpus:
                 self._set(irq.number, cpus)

@@ -12,6 +12,7 @@ from tuned_epyc.host.tasks import Task
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
 from tuned_epyc.machine.tree import NODE_FOLDER
+from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.settings import KernelThreads
 
 
@@ -23,10 +24,10 @@ class KernelThreadDriver(Driver[KernelThreads]):
         for setting in settings:
             # One reading can skip a thread while others end.
             ids = tasks.kernel_thread_ids(self.host) | tasks.kernel_thread_ids(self.host)
-            self.move(setting, ids)
+            self._move(setting, ids)
         return []
 
-    def move(self, setting: KernelThreads, ids: Iterable[int]) -> None:
+    def _move(self, setting: KernelThreads, ids: Iterable[int]) -> None:
         threads = dict(self._threads(ids))
         living = {key: cpus for key, cpus in self.originals.items() if tasks.find(self.host, key)}
         found = {
@@ -34,8 +35,11 @@ class KernelThreadDriver(Driver[KernelThreads]):
             for task, cpus in threads.items()
             if task.key not in living
         }
-        self.journal.replace(self.name, {**found, **living})
+        self.journal.replace({**found, **living})
+        is_only_for_newborns = not self.context.causes & (Cause.APPLY | Cause.CPU_HOTPLUG)
         for task, actual in threads.items():
+            if is_only_for_newborns and task.key in living:
+                continue
             # What belongs to one node, such as kswapd, stays on that node where it can.
             wanted = cpuset.parse(self.originals[task.key]) & setting.cpus & self.context.online
             wanted = wanted or setting.cpus

@@ -40,7 +40,7 @@ def check_confinement(
     causes = [
         *cpuset_partition.faults(host),
         *_limit_faults(host, limits),
-        *_stray_slices(host, pools),
+        *_unknown_pools(host, pools),
     ]
     if intruders := list(islice(tenants.outsiders(host, setting.cpus), _MOST_INTRUDERS)):
         causes.append(f"on pool CPUs: {some(intruders, 4)}")
@@ -55,6 +55,6 @@ def _limit_faults(host: Host, limits: Mapping[str, CpuSet]) -> Iterator[str]:
             yield f"{unit} has CPUs {pack(actual) or 'all'}, not {pack(wanted)}"
 
 
-def _stray_slices(host: Host, pools: Container[str]) -> Iterator[str]:
-    for name in tenants.strays(host, pools):
+def _unknown_pools(host: Host, pools: Container[str]) -> Iterator[str]:
+    for name in tenants.unknown_pools(host, pools):
         yield f"{name} is no pool, but runs on the pools' CPUs: mend its services' Slice="

@@ -13,13 +13,21 @@ from typing import NamedTuple
 from tuned_epyc.errors import HostError, some
 from tuned_epyc.host import cgroups, cpuset_partition, pins, tenants
 from tuned_epyc.host.cgroups import POOLS, folder_of
-from tuned_epyc.host.drivers.base import Driver, Finding
+from tuned_epyc.host.drivers.base import Context, Driver, Finding
 from tuned_epyc.host.drivers.slice_checks import check_confinement, check_slice
 from tuned_epyc.host.systemd import kind_of
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
 from tuned_epyc.machine.tree import CPU_FOLDER, NODE_FOLDER
-from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, CpuSetting, Slice, is_pool_slice
+from tuned_epyc.policy.plan import LEFTOVER_POOL
+from tuned_epyc.policy.settings import (
+    POOLS_SLICE,
+    Confinement,
+    CpuSetting,
+    Slice,
+    is_pool_slice,
+    pool_slice,
+)
 
 # These get their limit even before they exist.
 _USUAL_UNITS = ("init.scope", "system.slice", "user.slice", "machine.slice")
@@ -46,7 +54,12 @@ class SliceDriver(Driver[CpuSetting]):
 
     name = "slices"
     handles = (Slice, Confinement)
+    other_parts = (pins.JOURNAL_PART,)
     needs_all_settings = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._pins = context.journal_of(self, pins.JOURNAL_PART)
 
     def apply(self, settings: Sequence[CpuSetting]) -> list[CpuSetting]:
         if settings:
@@ -64,21 +77,21 @@ class SliceDriver(Driver[CpuSetting]):
             for unit in others
             if unit not in self.originals
         }
-        self.journal.remember(self.name, {**dict.fromkeys(pools), **new})
+        self.journal.remember({**dict.fromkeys(pools), **new})
         if confinement:
             limits.update({unit: self._outside_limit(unit, confinement) for unit in others})
         outdated = [
             u for u, limit in limits.items() if not systemd.has_drop_in(u, limit.drop_in(u))
         ]
         holds = not outdated and all(self.check(setting).passes for setting in settings)
-        if holds and not self.journal.of(pins.JOURNAL_PART):
+        if holds and not self._pins.originals:
             return
         # The look at every thread can overlap systemd's work, unless that work erases pins.
         newly_confined = confinement if outdated else None
         keeps_pins = cgroups.keeps_pins(self.host)
         if newly_confined and not keeps_pins:
             self._name_tenants(newly_confined)
-        with pins.kept(self.host, self.journal):
+        with pins.kept(self.host, self._pins):
             if holds:
                 return
             self._ask_for_pools(limits)
@@ -113,8 +126,9 @@ class SliceDriver(Driver[CpuSetting]):
 
     def _set_limits(self, section: str, limits: Mapping[str, _Limit]) -> None:
         # Older kernels keep a parent as wide as its children, so the children go first.
+        unclaimed = limits.get(pool_slice(LEFTOVER_POOL), limits[POOLS_SLICE])
         for unit in set(cgroups.slices(self.host, POOLS)) - set(limits):
-            self._set_cpuset(unit, cpus=pack(limits[POOLS_SLICE].cpus))
+            self._set_cpuset(unit, cpus=pack(unclaimed.cpus))
         for unit in sorted(limits, key=folder_of, reverse=True):
             with self.attempt(section, f"limit {unit}"):
                 self._set_cpuset(unit, cpus=pack(limits[unit].cpus), mems=pack(limits[unit].nodes))
@@ -129,14 +143,14 @@ class SliceDriver(Driver[CpuSetting]):
         if not self.originals or not (stale or must_dissolve):
             return
         with self.attempt("rollback", "undo the slices"):
-            with pins.kept(self.host, self.journal):
+            with pins.kept(self.host, self._pins):
                 if must_dissolve:
                     cpuset_partition.dissolve(self.host)
                 self._lift_limits(stale)
                 self._retire([unit for unit in stale if _is_ours(unit)])
             if not kept:
-                self.journal.forget(pins.JOURNAL_PART, self.journal.of(pins.JOURNAL_PART))
-            self.journal.forget(self.name, stale)
+                self._pins.forget(self._pins.originals)
+            self.journal.forget(stale)
 
     def _lift_limits(self, units: list[str]) -> None:
         systemd = self.context.systemd

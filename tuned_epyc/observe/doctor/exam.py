@@ -32,6 +32,7 @@ class Exam:
     cpu_options: Mapping[str, str]  # What the active profile asks of the stock [cpu] plugin.
     seconds: float  # How long counters are watched.
     saved: Plan | EpycError | None = None  # What the active profile gives as it is saved now.
+    missing_in_tuned: Sequence[str] = ()
     unread: list[str] = field(default_factory=list)
 
     @cached_property

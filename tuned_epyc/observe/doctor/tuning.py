@@ -18,7 +18,7 @@ def unapplied(exam: Exam) -> Iterator[Advice]:
     if isinstance(exam.saved, EpycError):
         yield Advice(
             "refused",
-            "the profile no longer loads, so the next boot will leave this host untuned",
+            "the profile no longer loads, so verify will fail after a restart or a boot",
             str(exam.saved),
             f"mend it, and run tuned-adm profile {exam.plan.profile}",
         )
@@ -50,13 +50,19 @@ def drift(exam: Exam) -> Iterator[Advice]:
 
 def stray_slices(exam: Exam) -> Iterator[Advice]:
     pools = [setting.name for setting in exam.plan.of(Slice)] if exam.plan else []
-    if pools and (names := tenants.strays(exam.host, pools)):
+    if pools and (names := tenants.unknown_pools(exam.host, pools)):
         yield Advice(
             "stray-slice",
-            "services outside any pool run on the CPUs of all pools",
+            "services outside any pool run on the CPUs of the pools",
             f"{some(names)} is no pool; there are {some(pools[1:])}",
             "mend those services' Slice=, and restart them",
         )
 
 
-CHECKS = (unapplied, drift, stray_slices)
+def changed_tuned(exam: Exam) -> Iterator[Advice]:
+    for loss in exam.missing_in_tuned:
+        summary = "this TuneD lacks a part that the plugins rely on"
+        yield Advice("tuned-changed", summary, loss, "update tuned-epyc, or use an older TuneD")
+
+
+CHECKS = (changed_tuned, unapplied, drift, stray_slices)

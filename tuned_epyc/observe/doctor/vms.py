@@ -28,7 +28,11 @@ def pins(exam: Exam) -> Iterator[Advice]:
                 f"it is pinned to the housekeeping CPUs {pack(shared)}",
                 _PLACE_ANEW,
             )
-        if layout.isolation == "confine" and claim.cpus & layout.pool_cpus and not claim.is_in_pool:
+        if (
+            layout.isolation == "confine"
+            and claim.cpus & layout.pool_cpus
+            and not claim.slice.startswith("epyc")
+        ):
             yield Advice(
                 "libvirt-confined",
                 f"the VM {claim.name} runs on housekeeping instead of its CPUs, or fails to start",

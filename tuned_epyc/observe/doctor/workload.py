@@ -11,6 +11,7 @@ from tuned_epyc.errors import some
 from tuned_epyc.host import tasks
 from tuned_epyc.machine.cpuset import CpuSet, pack
 from tuned_epyc.observe.doctor.exam import Advice, Exam
+from tuned_epyc.observe.usage import mapped_by_node
 from tuned_epyc.policy.values import format_size
 
 _NOTABLE_PAGES_A_SECOND = 256
@@ -49,7 +50,7 @@ def far_memory(exam: Exam) -> Iterator[Advice]:
                 tasks.read(exam.host, pid),
                 exam.machine.memory_nodes(_cpus_used(exam, pid)),
             )
-            memory = _memory_by_node(exam.read(f"/proc/{pid}/numa_maps"))
+            memory = mapped_by_node(exam.read(f"/proc/{pid}/numa_maps").splitlines())
             far = {node: size for node, size in memory.items() if node not in near}
             if task and sum(far.values()) >= max(_LARGE_PROCESS, sum(memory.values())) / 2:
                 state = "" if is_balancing else ", and NUMA balancing is off"
@@ -74,17 +75,6 @@ def _largest_processes(exam: Exam) -> list[int]:
 def _cpus_used(exam: Exam, pid: int) -> CpuSet:
     threads = (tasks.read(exam.host, thread) for thread in exam.host.numbered(f"/proc/{pid}/task"))
     return frozenset(thread.last_cpu for thread in threads if thread)
-
-
-def _memory_by_node(numa_maps: str) -> Counter[int]:
-    """Leaves out what was interleaved on purpose."""
-    memory = Counter[int]()
-    for line in numa_maps.splitlines():
-        page = re.search(r"kernelpagesize_kB=(\d+)", line)
-        if page and " interleave" not in line:
-            for node, pages in re.findall(r" N(\d+)=(\d+)", line):
-                memory[int(node)] += int(pages) * int(page[1]) << 10
-    return memory
 
 
 CHECKS = (counters, far_memory)

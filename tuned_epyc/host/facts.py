@@ -1,0 +1,38 @@
+"""Gathers what the planner needs to know of the running host."""
+
+from __future__ import annotations
+
+import contextlib
+
+from tuned_epyc.host import cgroups
+from tuned_epyc.host.drivers.files import NOHZ_FULL
+from tuned_epyc.host.drivers.hugepages import HugepageDriver, by_pool
+from tuned_epyc.host.journal import Journal, JournalError
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine import memory
+from tuned_epyc.machine.model import Machine
+from tuned_epyc.policy.plan import Facts
+
+
+def gather(host: Host, machine: Machine) -> Facts:
+    originals = {}
+    with contextlib.suppress(JournalError):  # Apply and verify report it.
+        originals = by_pool(Journal(host).part(HugepageDriver.name).originals)
+    available = memory.available(host)
+    return Facts(
+        has_slices=cgroups.has_slices(host),
+        has_per_node_boot_pages=host.kernel_is_at_least(5, 16),
+        has_nohz_full=host.exists(NOHZ_FULL),
+        busy_slices=frozenset(cgroups.busy_pool_slices(host)),
+        page_room={
+            node.id: available[node.id] + sum(size * n for size, n in node.hugepages.items())
+            for node in machine.nodes
+            if node.id in available
+        },
+        original_pages=originals,
+        surplus_pages={
+            (node.id, size): memory.pool_count(host, node.id, size, "surplus")
+            for node in machine.nodes
+            for size in node.hugepages
+        },
+    )

@@ -1,0 +1,138 @@
+"""Works out what a plan would do to the work that runs on this host, or is set up to."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tuned_epyc.errors import EpycError
+from tuned_epyc.host import cgroups, libvirt, tasks
+from tuned_epyc.host.system import Host
+from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
+from tuned_epyc.machine.model import Machine
+from tuned_epyc.observe import usage
+from tuned_epyc.observe.usage import Workload
+from tuned_epyc.policy.plan import LEFTOVER_POOL, Plan, pool_role
+from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, Slice, is_pool_slice, pool_slice
+from tuned_epyc.policy.values import format_size
+
+_NOTABLE_MEMORY = 16 << 20
+_UNIT_FOLDERS = (
+    "/etc/systemd/system",
+    "/run/systemd/system",
+    "/run/systemd/transient",
+    "/usr/local/lib/systemd/system",
+    "/usr/lib/systemd/system",
+    "/lib/systemd/system",
+)
+
+
+class Impact(NamedTuple):
+    effect: str  # "moves", "fails", "memory", "overlap" or "unknown".
+    kind: str  # "unit", "container", "VM" or "task".
+    name: str
+    detail: str
+
+
+class Survey:
+    def __init__(self, host: Host, machine: Machine, active: Plan, planned: Plan) -> None:
+        self._host, self._machine, self._active, self._planned = host, machine, active, planned
+
+    def impacts(self) -> list[Impact]:
+        if _limits(self._active) == _limits(self._planned):
+            return []
+        found = [i for workload in usage.workloads(self._host) for i in self._running(workload)]
+        found += self._services_that_fail()
+        try:
+            found += self._domains()
+        except (OSError, EpycError) as error:
+            found.append(Impact("unknown", "VM", "libvirt's domains", f"cannot be read: {error}"))
+        return found
+
+    def _limit(self, plan: Plan, unit: str) -> CpuSet:
+        """The online CPUs that a plan leaves to work in a slice."""
+        limits = _limits(plan)
+        if unit == POOLS_SLICE or is_pool_slice(unit):
+            pool = "-".join(unit.removesuffix(".slice").split("-")[:2]) + ".slice"
+            choices = [pool, pool_slice(LEFTOVER_POOL), POOLS_SLICE]
+        else:
+            choices = [""]
+        limit = next((limits[name] for name in choices if name in limits), self._machine.cpus)
+        return limit & self._machine.cpus
+
+    def _running(self, workload: Workload) -> Iterator[Impact]:
+        parts = workload.folder.removeprefix(f"{cgroups.ROOT}/").split("/")
+        unit = parts[1] if parts[0] == POOLS_SLICE and is_pool_slice([*parts, ""][1]) else parts[0]
+        old, new = self._limit(self._active, unit), self._limit(self._planned, unit)
+        before = union(group.cpus or self._machine.cpus for group in workload.groups)
+        if before <= new:
+            return
+        after = new if before == old else before & new or new
+        detail = f"from CPUs {pack(before)} to {pack(after)}"
+        yield Impact("moves", workload.kind, workload.name, detail)
+        for group in workload.groups:
+            for thread, pin in cgroups.affinities(
+                self._host, group._replace(cpus=group.cpus or before), pinned=True
+            ):
+                if not pin <= new and (task := tasks.read(self._host, thread)):
+                    detail = f"from its pin on CPUs {pack(pin)} to {pack(pin & new or new)}"
+                    yield Impact("moves", "task", f"{task} of {workload.name}", detail)
+        if any(own.name == unit and own.nodes for own in self._planned.of(Slice)):
+            return  # The kernel moves bound memory along.
+        if left := self._machine.memory_nodes(before) - self._machine.memory_nodes(after):
+            for node, size in sorted(usage.memory_by_node(self._host, workload).items()):
+                if node in left and size >= _NOTABLE_MEMORY:
+                    detail = f"leaves {format_size(size)} on node {node}, away from its CPUs"
+                    yield Impact("memory", workload.kind, workload.name, detail)
+
+    def _services_that_fail(self) -> Iterator[Impact]:
+        systemd = Systemd(self._host)
+        for unit in self._pinned_services() if systemd.is_running else ():
+            with contextlib.suppress(EpycError):  # It is a template, or its file is broken.
+                pin = cpuset.from_bytes(bytes(systemd.get(unit, "CPUAffinity", "Service")))
+                home = systemd.get(unit, "Slice", "Service")
+                if self._loses_all(pin, home):
+                    detail = f"would no longer start: it has CPUAffinity={pack(pin)} in {home}"
+                    yield Impact("fails", "unit", unit, detail)
+
+    def _loses_all(self, pin: CpuSet, unit: str) -> bool:
+        had, has = (pin & self._limit(plan, unit) for plan in (self._active, self._planned))
+        return bool(had) and not has
+
+    def _pinned_services(self) -> list[str]:
+        """systemd knows only the units that it has loaded, so their files are searched."""
+        host, names = self._host, set()
+        for folder in _UNIT_FOLDERS:
+            for name in host.entries(folder):
+                path = f"{folder}/{name}"
+                if name.endswith((".service", ".service.d")):
+                    files = [f"{path}/{n}" for n in host.entries(path)] or [path]
+                    if any(re.search(r"(?m)^\s*CPUAffinity", host.get(file)) for file in files):
+                        names.add(name.removesuffix(".d"))
+        templates = tuple(name.removesuffix(".service") for name in names if "@." in name)
+        running = (link.partition(":")[2] for link in host.entries("/run/systemd/units"))
+        return sorted({*names, *(unit for unit in running if unit.startswith(templates))})
+
+    def _domains(self) -> Iterator[Impact]:
+        before = self._active.layout.roles if self._active.layout.pools else {}
+        after = self._planned.layout.roles if self._planned.layout.pools else {}
+        for claim in libvirt.claims(self._host):
+            # libvirt pins each vCPU by itself, so one CPU out of reach is enough.
+            if any(self._loses_all(frozenset([cpu]), claim.slice) for cpu in claim.cpus):
+                detail = f"would no longer start: it is pinned to CPUs {pack(claim.cpus)}"
+                yield Impact("fails", "VM", claim.name, f"{detail} in {claim.slice}")
+            for role, cpus in after.items():
+                shared = (cpus - before.get(role, NO_CPUS)) & claim.cpus
+                if shared and role != pool_role(LEFTOVER_POOL):
+                    detail = f"is pinned to CPUs {pack(shared)}, which {role} would take"
+                    yield Impact("overlap", "VM", claim.name, detail)
+
+
+def _limits(plan: Plan) -> dict[str, CpuSet]:
+    """By slice. The empty name stands for everything outside the pools."""
+    limits = {setting.name: setting.cpus for setting in plan.of(Slice)}
+    return {**limits, "": plan.layout.housekeeping} if plan.of(Confinement) else limits

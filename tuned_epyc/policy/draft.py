@@ -1,0 +1,49 @@
+"""A draft is a plan in the making. Each plugin's policy adds to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from tuned_epyc.errors import EpycError
+from tuned_epyc.machine.cpuset import CpuSet
+from tuned_epyc.machine.model import Machine
+from tuned_epyc.policy.plan import Allotment, Facts, Layout, Plan, Problem, Remark
+from tuned_epyc.policy.selectors import Selector
+from tuned_epyc.policy.settings import Setting
+
+
+@dataclass
+class Draft:
+    profile: str
+    machine: Machine
+    facts: Facts
+    previous: Plan
+    layout: Layout
+    allotments: Mapping[str, Allotment]
+    settings: list[Setting] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[Remark] = field(default_factory=list)
+    boot_section: str | None = None  # The section that asks for kernel arguments.
+    boot_pages: dict[tuple[int, int], int] = field(default_factory=dict)  # By node and size.
+
+    def problem(self, section: str, error: EpycError, line: str = "") -> None:
+        self.problems.append(Problem.of(section, error, line))
+
+    def note(self, section: str, message: str) -> None:
+        self.notes.append(Remark(section, message))
+
+    def select(self, option: str, selector: Selector) -> CpuSet:
+        try:
+            return selector.select(self.machine, self.layout.roles)
+        except EpycError as error:
+            raise error.about(option) from None
+
+    @contextmanager
+    def reporting(self, section: str) -> Iterator[None]:
+        """Turns an error into a problem, so that the rest is still planned."""
+        try:
+            yield
+        except EpycError as error:
+            self.problem(section, error)
