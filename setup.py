@@ -7,7 +7,7 @@ from setuptools import find_packages, setup
 
 version = re.search(r'__version__ = "(.+)"', Path("tuned_epyc/__init__.py").read_text())[1]
 
-# No install_requires: TuneD brings pyudev, and the "tuned" on PyPI is another project.
+# No install_requires: the "tuned" on PyPI is another project.
 setup(
     name="tuned-epyc",
     version=version,

@@ -17,7 +17,6 @@ BuildArch:      noarch
 
 BuildRequires:  python3-devel
 Requires:       numactl
-Requires:       python3-pyudev
 Requires:       tuned >= 2.15
 Requires(preun): tuned
 
@@ -45,8 +44,8 @@ export PYTHONPATH=%{buildroot}%{python3_sitelib} PYTHONDONTWRITEBYTECODE=1
 %{python3} packaging/manuals.py %{buildroot}%{_datadir}
 
 %check
-# The modules left out import TuneD or pyudev, which a build root need not have.
-%pyproject_check_import -e '*.plugins.*' -e '*.host.events' -e '*.host.keeper' -e '*.__main__'
+# The modules left out import TuneD, which a build root need not have.
+%pyproject_check_import -e '*.plugins.*' -e '*.__main__'
 
 %preun
 if [ $1 -eq 0 ]; then
@@ -54,6 +53,9 @@ if [ $1 -eq 0 ]; then
 fi
 
 %posttrans
+if [ "$(systemctl show --value -p NeedDaemonReload tuned.service 2>/dev/null)" = yes ]; then
+    systemctl daemon-reload || :
+fi
 # The folder shows that the daemon has loaded an earlier version. A restart keeps the tuning.
 if [ -d /run/tuned-epyc ]; then
     systemctl try-restart tuned.service || :
@@ -66,6 +68,8 @@ fi
 %pycached %{python3_sitelib}/tuned/plugins/plugin_epyc_*.py
 %pycached %{python3_sitelib}/tuned/profiles/functions/function_epyc_*.py
 %{tuned_profiles}/epyc-*/
+%{_prefix}/lib/systemd/system/tuned-epyc-finish.service
+%{_prefix}/lib/systemd/system/tuned.service.d/
 %config(noreplace) %{_sysconfdir}/tuned/epyc-*-variables.conf
 %{_mandir}/man7/tuned-profiles-epyc.7*
 %{_mandir}/man1/tuned-epyc.1*

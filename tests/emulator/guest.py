@@ -72,6 +72,18 @@ class Guest:
         self._monitor_call("device_add", driver="nvme", drive="null", serial="1", bus="spare1")
         self.run("timeout 60 sh -c 'until [ -e /sys/block/nvme0n1 ]; do sleep 0.2; done'")
 
+    def plug_nic(self):
+        """A NIC with eight queues arrives on node 0, and is brought up."""
+        self._monitor_call("netdev_add", type="hubport", id="wire2", hubid=1)
+        self._monitor_call("device_add", driver="vmxnet3", netdev="wire2", bus="spare0", romfile="")
+        folder = "/sys/bus/pci/devices/0000:82:00.0/net"
+        self.run(
+            f"timeout 60 sh -c 'until [ -e {folder}/en* ]; do sleep 0.2; done'; udevadm settle"
+        )
+        name = self.run(f"ls {folder}")
+        self.run(f"ip link set {name} up")
+        return name
+
     def plug_console(self):
         """Returns the host's end of /dev/hvc0."""
         address = {"type": "unix", "data": {"path": str(self._work / "terminal")}}

@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from glob import glob
 
 import schedutils
@@ -91,7 +92,7 @@ def system_cpus():
 
 
 def files():
-    patterns = "systemd/system/*.d/*", "systemd/system/irqbalance*", "tuned-epyc/*.json*"
+    patterns = "systemd/system*/*.d/*", "systemd/system/irqbalance*", "tuned-epyc/*.json*"
     return sorted(path for pattern in patterns for path in glob(f"/run/{pattern}"))
 
 
@@ -100,6 +101,42 @@ def irqbalance():
     return " ".join(
         subprocess.run(show, capture_output=True, text=True, check=False).stdout.split()
     )
+
+
+def masks():
+    """Of every task, with its offline CPUs. Workers come and go, and IRQ threads follow their IRQ."""
+    found = {}
+    for path in glob("/proc/[0-9]*/task/*/status"):
+        fields = dict(line.split(":\t", 1) for line in read(path).splitlines() if ":\t" in line)
+        if fields and not fields["Name"].startswith(("kworker/", "irq/")):
+            found[f"{fields['Name']} {fields['Pid']}"] = fields["Cpus_allowed_list"]
+    return found
+
+
+def cpusets():
+    names = "cpuset.cpus", "cpuset.mems", "cpuset.cpus.partition", "cgroup.subtree_control"
+    found = {}
+    for folder, _, _ in os.walk("/sys/fs/cgroup"):
+        cpu_list, nodes, state, controllers = (read(f"{folder}/{name}") for name in names)
+        if cpu_list or nodes or state or "cpuset" in controllers or "epyc" in folder:
+            found[folder] = [cpu_list, nodes, state, "cpuset" in controllers]
+    return found
+
+
+def queue_maps():
+    paths = glob("/sys/class/net/*/queues/*/?ps_cpus")
+    return {path: read(path) for path in paths if read(path).strip("0,")}
+
+
+def units():
+    show = ["systemctl", "list-units", "--plain", "--no-legend", "-t", "service,slice"]
+    lines = subprocess.check_output(show, text=True).splitlines()
+    return {line.split()[0]: line.split()[1:4] for line in lines}
+
+
+def reloads():
+    show = ["journalctl", "-qb", "-o", "cat", "_PID=1"]
+    return subprocess.check_output(show, text=True).count("Reloading")
 
 
 def snapshot(keys):
@@ -111,6 +148,7 @@ if sys.argv[1] == "watch":
     while not os.path.exists("/run/stop-watching"):
         seen.add(snapshot(sys.argv[2:]))
         polls += 1
+        time.sleep(0.05)  # The guest has one emulator thread to share.
         if polls == 1:
             open("/run/watching", "w").close()
     print(json.dumps({"polls": polls, "seen": [json.loads(state) for state in seen]}))

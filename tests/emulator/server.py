@@ -55,6 +55,9 @@ class Server(Guest):
             assert self.attempt("tuned-adm verify").status == 1
         return log.errors
 
+    def set_smt(self, state):
+        self.run(f"echo {state} >/sys/devices/system/cpu/smt/control")
+
     def off(self):
         self.run("tuned-adm off")
 

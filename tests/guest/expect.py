@@ -6,6 +6,8 @@ ALL = list(range(16))
 NODE0, NODE1 = ALL[:8], ALL[8:]
 # With housekeeping=auto-l3.
 HOUSEKEEPING, POOL_CPUS = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
+# udev keeps the old name of a NIC that was renamed to lan, which then cannot get it back.
+DROP_ALTNAME = f"ip link property del dev lan altname {E1000E_NIC} || true"
 
 
 def virtio_queues(irqs):

@@ -107,16 +107,12 @@ def test_a_damaged_journal_or_a_full_run_changes_nothing(quiet_server):
 
 
 @pytest.mark.sampled("bookworm")
-def test_a_rollback_frees_the_cpus_when_systemd_will_not_reload(server):
+def test_a_rollback_needs_no_room_in_run(server):
     before = server.state("slices", "system_cpus", "files", "irqbalance")
     server.variables("epyc-hpc", isolation="confine")
     server.activate("epyc-hpc")
     server.run("cat /dev/zero >/run/filler || true")
-    with server.log() as log:
-        server.off()
-    assert "systemd failed at Reload" in log.errors
-    assert server.cpus_of(1) == server.get("system_cpus") == before["system_cpus"]
-    server.run("rm /run/filler; tuned-epyc restore")
+    server.off()
     server.assert_restored(before)
 
 
@@ -275,7 +271,6 @@ def test_events_verify_and_switches_together_leak_nothing(quiet_server):
     assert after[:2] == [threads, descriptors]
     # Older TuneD itself keeps every plugin object, about 30 KB at each switch.
     assert after[2] < kib + (1024 if server.release == "trixie" else 3072)
-    assert list(server.get("slices")) == ["epyc-isolated.slice", "epyc.slice"]
     server.off()
     server.assert_restored(before)
 

@@ -10,7 +10,7 @@ from tests.emulator.server import PACKAGE, ROOT
 from tests.emulator.shapes import E1000E_NIC
 from tuned_epyc import __version__
 
-from .expect import pages
+from .expect import DROP_ALTNAME, pages
 
 RELEASE_0_2_0 = "78d5735"
 VARIABLES = "/etc/tuned/epyc-latency-variables.conf"
@@ -114,7 +114,7 @@ def test_an_upgrade_from_0_2_0_moves_nothing(boot, release, tmp_path):
     with server.watching("pages", "slices", "partition", "system_cpus", "irqs"):
         server.run(f"dpkg -i {server.upload(PACKAGE)}")
     assert server.cpus_of(worker) == [12, 13]
-    server.run(f"ip link set lan name {E1000E_NIC}")
+    server.run(f"{DROP_ALTNAME}; ip link set lan name {E1000E_NIC}")
     server.verify(when_applied=True)
     server.run("systemctl stop worker")
     server.off()

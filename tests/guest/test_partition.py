@@ -84,20 +84,23 @@ def test_verify_names_what_broke_the_isolation(server):
     server.run(f"""
         echo ffff >{workqueues}
         systemctl set-property --runtime epyc-db.slice AllowedCPUs=4-7
-        systemctl set-property --runtime system.slice AllowedCPUs=0-15
         taskset -pc 5 $(pgrep -x kswapd0)
     """)
     server.service("typo", Slice="epyc-fed.slice")
     errors = server.verify_errors()
     assert "unbound workqueues: wanted 0-3,8-11, actual 0-15" in errors
     assert "epyc-db.slice: wanted 4-5, actual 4-7" in errors
-    assert "system.slice has CPUs 0-15, not 0-3,8-11" in errors
     assert "kernel threads: wanted 0-3,8-11" in errors
-    assert ("the cpuset partition is root invalid" in errors) == server.has_partitions
     assert "epyc-fed.slice is no pool" in errors
     server.run("systemctl stop typo")
     server.profile("mine")
     server.verify()
+    server.run("systemctl set-property --runtime system.slice AllowedCPUs=0-15")
+    if server.has_partitions:  # That makes it invalid, and the daemon makes it anew.
+        server.eventually("partition", lambda state: state == "root", seconds=15)
+        assert server.get("system_cpus") == HOUSEKEEPING
+    else:
+        assert "system.slice has CPUs 0-15, not 0-3,8-11" in server.verify_errors()
 
 
 @pytest.mark.sampled("bookworm")
@@ -229,7 +232,7 @@ def test_a_pool_that_cannot_fit_is_named_and_the_rest_applies(server):
     message = "pool.big: asked for 5 cores, with 4 free (CPUs 4-7,12-15)"
     assert message in server.profile("mine")
     assert message in server.verify_errors()
-    assert server.get("slices")["epyc-small.slice"] == [4, 5]
+    assert server.cpus_of(server.service("small", Slice="epyc-small.slice")) == [4, 5]
 
 
 @pytest.mark.sampled("trixie")

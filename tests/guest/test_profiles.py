@@ -31,7 +31,10 @@ def assert_defaults(server, profile):
     assert state["knobs"]["numa_balancing"] == balancing
     assert state["knobs"]["zone_reclaim_mode"] == "0"
     assert state["pages"] == pages(0)
-    assert state["slices"].get("epyc-isolated.slice") == pool
+    assert state["slices"] == {}
+    if pool:
+        assert server.cpus_of(server.service("pooled", Slice="epyc-isolated.slice")) == pool
+        server.run("systemctl stop pooled epyc.slice")
     assert state["system_cpus"] == ALL
     assert state["irqbalance"] == "loaded inactive"
     assert is_spread(virtio_queues(state["irqs"]), set(NODE0) - set(pool or ()))

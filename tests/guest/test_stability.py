@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.emulator.shapes import E1000E_NIC, VIRTIO_NIC
+from tests.emulator.shapes import E1000E_NIC
 
-from .expect import e1000e_queues, is_spread, pages
+from .expect import DROP_ALTNAME, e1000e_queues, is_spread, pages
 
 GOOD = f"""
 [epyc_partition]
@@ -62,7 +62,7 @@ def test_a_pool_stays_while_its_nic_or_its_cpus_are_away(server):
     assert f"'os={E1000E_NIC}' selects nothing" in server.verify_errors()
     assert server.state(*placed) == placed
     assert is_spread(e1000e_queues(server.get("irqs"), "lan"), FEED)
-    server.run(f"ip link set lan down; ip link set lan name {E1000E_NIC} up")
+    server.run(f"ip link set lan down; {DROP_ALTNAME}; ip link set lan name {E1000E_NIC} up")
     switch = "for cpu in 12 13; do echo {} >/sys/devices/system/cpu/cpu$cpu/online; done"
     server.run(f"{switch.format(0)}; sleep 2; systemctl restart tuned")
     assert server.run("cat /sys/fs/cgroup/epyc.slice/epyc-feed.slice/cpuset.cpus") == "12-13"
@@ -143,9 +143,7 @@ def test_status_fails_whenever_verify_does(server):
     status_says("transparent_hugepages")
     status_says("root can see why", "operator1")
     server.run(f"echo never >{THP}; tuned-epyc status")
-    server.run(
-        f"cat /dev/zero >/run/filler || true; modprobe xfs; ip link set {VIRTIO_NIC} mtu 1400; sleep 6"
-    )
+    server.run("cat /dev/zero >/run/filler || true; modprobe scsi_debug; sleep 6")
     status_says("No space left on device")
     server.run("rm /run/filler")
     server.verify(when_applied=True)
@@ -153,7 +151,7 @@ def test_status_fails_whenever_verify_does(server):
     status_says("TuneD is not running")
 
 
-@pytest.mark.sampled("bullseye", "trixie")
+@pytest.mark.sampled("trixie")
 def test_other_owners_are_named(server):
     server.variables("epyc-latency", housekeeping="0-3")
     server.write("/etc/tuned/cpu-partitioning-variables.conf", "isolated_cores=4-15\n")

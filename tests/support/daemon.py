@@ -47,7 +47,8 @@ class Daemon(logging.Handler):
 
         def watcher(_, callback):
             self._keep_up = callback
-            return Mock(start=self.event, fault="")
+            self.watcher = Mock(start=self.event, is_alive=True)
+            return self.watcher
 
         def signal(_, profile, succeeded, why):
             if succeeded:
@@ -130,14 +131,16 @@ class Daemon(logging.Handler):
             host.tuned = None
 
     def restart(self):
-        self._get_host().jobs["tuned.service"] = "restart"
+        self._get_host().systemd.jobs["tuned.service"] = "restart"
         self.stop()
-        del self._get_host().jobs["tuned.service"]
+        del self._get_host().systemd.jobs["tuned.service"]
         self.start()
 
     def shut_down(self):
         self._application.daemon._full_rollback_required = lambda: False
+        self._get_host().systemd.state = "stopping"
         self.stop()
+        self._get_host().systemd.state = "running"
 
     def crash(self):
         if self._application:

@@ -1,9 +1,8 @@
-"""A fake kernel and systemd over a folder, for what a guest cannot show."""
+"""A fake kernel over a folder, for what a guest cannot show."""
 
 import errno
 import os
 import re
-import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -12,10 +11,8 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import mask, pack, parse
 
 from .machines import put, write_tree
+from .systemd import CGROUPS, UNITS, FakeSystemd, folder_of
 
-CGROUPS = "/sys/fs/cgroup"
-UNITS = "/run/systemd/system"
-IRQBALANCE_RUNS = "/run/systemd/units/invocation:irqbalance.service"
 KERNEL_THREAD = 0x200000
 
 
@@ -40,13 +37,11 @@ class FakeHost(Host):
         self.denied, self.denial = (), errno.EACCES  # What a security policy will not open.
         self.free_vectors = {}  # By CPU. The others have plenty.
         self.grants = {}  # By node: the most pages that it gives, before each compaction and after.
-        self.irqbalance = {"LoadState": "loaded", "ActiveState": "active"}
-        self.refuses_reload = False
+        self.systemd = FakeSystemd(self)
         self.tuned = None  # Its controller, while it runs.
-        self.jobs = {}  # The type of systemd's job, by unit.
-        self.unit_properties = {}  # What an administrator has configured, by unit.
         self.keeps_pins = linux != "6.1"
         self.pins = {}  # What was last asked for, by thread.
+        self._taken = frozenset()  # By the partition.
         self.threads = {}  # The cgroup and affinity, by id.
         self.put(
             {
@@ -92,50 +87,55 @@ class FakeHost(Host):
         )
 
     def state(self):
-        """All that a rollback must bring back. A cpuset that allows everything counts as none."""
+        """All that a rollback must bring back."""
         paths = [
             *Path(self.root).glob("proc/sys/*/*"),
             *Path(self.root).glob("proc/irq/**/*affinity*"),
             *Path(self.root).glob("sys/**/nr_hugepages"),
             *Path(self.root).glob("sys/kernel/mm/ksm/*"),
             *Path(self.root).glob("sys/devices/virtual/workqueue/*"),
-            *Path(self.root).glob("sys/fs/cgroup/**/cpuset.cpus.effective"),
-            *Path(self.root).glob("run/systemd/**/*.*"),
+            *Path(self.root).glob("sys/fs/cgroup/**/cpuset.cpus*"),
+            *Path(self.root).glob("sys/devices/**/xps_cpus"),
+            *Path(self.root).glob("run/systemd/*/**/*.*"),
         ]
         files = {str(path): path.read_text().strip() if path.is_file() else "" for path in paths}
-        return files, {n: cpus for n, (_, cpus) in self.threads.items()}, dict(self.irqbalance)
+        return (
+            files,
+            {n: cpus for n, (_, cpus) in self.threads.items()},
+            dict(self.systemd.irqbalance),
+        )
 
-    def _change(self, *what):
+    def record(self, *what):
         if self.dies_after is not None and len(self.changes) >= self.dies_after:
             raise Killed
         self.changes.append(what)
 
     def save(self, name, text):
-        self._change("save", name)
+        self.record("save", name)
         if self.is_full and name.startswith("/run"):
             refuse(errno.ENOSPC)
         super().save(name, text)
 
     def remove(self, name):
         if os.path.lexists(self.path(name)):
-            self._change("remove", name)
+            self.record("remove", name)
         super().remove(name)
 
     def symlink(self, name, target):
-        self._change("symlink", name)
+        self.record("symlink", name)
         super().symlink(name, target)
 
     def affinity(self, thread):
-        return self.threads[thread][1]
+        return self.threads[thread][1] & self.cpus_online
 
     def set_affinity(self, thread, cpus):
-        self._change("pin", thread)
-        allowed = self.cpus(f"{CGROUPS}{self.threads[thread][0]}/cpuset.cpus.effective")
-        self.threads[thread][1] = allowed & frozenset(cpus) or refuse(errno.EINVAL)
+        self.record("pin", thread)
+        granted = self._allowed(self.threads[thread][0]) & frozenset(cpus)
+        self._place(thread, granted if granted & self.cpus_online else refuse(errno.EINVAL))
         self.pins[thread] = frozenset(cpus)
 
     def write(self, name, value):
-        self._change("write", name, str(value))
+        self.record("write", name, str(value))
         if not self.exists(name):
             refuse(errno.ENOENT)
         if name.startswith(self.denied):
@@ -147,9 +147,12 @@ class FakeHost(Host):
         elif match := re.search(r"node(\d+)/compact", name):
             grants = self.grants.get(int(match[1]), [])
             del grants[: len(grants) > 1]
-        self.put({name: value, **({f"{name}.effective": value} if name.endswith(".mems") else {})})
-        if name.startswith(CGROUPS):
-            self._settle_cgroups()
+        if name == f"{CGROUPS}/cgroup.subtree_control":
+            self.switch_cpusets(value == "+cpuset")
+        elif "/cpuset." in name:
+            self.set_cpuset(name, value)
+        else:
+            self.put({name: str(value).removeprefix("+")})
 
     def _route(self, irq, cpus):
         if irq in self.refusing_irqs:
@@ -170,87 +173,91 @@ class FakeHost(Host):
         return count
 
     def get_from_systemd(self, path, interface, name):
-        unit = re.sub("_(..)", lambda match: chr(int(match[1], 16)), os.path.basename(path))
-        if name == "Job":
-            return [1, path] if unit in self.jobs else [0, "/"]
-        if name == "JobType":
-            return self.jobs[unit]
-        own = self.unit_properties.get(unit, {})
-        if name in ("AllowedCPUs", "AllowedMemoryNodes", "CPUAffinity"):
-            return [*sum(1 << cpu for cpu in parse(own.get(name, ""))).to_bytes(128, "little")]
-        usual = {"DropInPaths": [], "FragmentPath": "/usr/lib", "Slice": "system.slice"}
-        return {**usual, **self.irqbalance, **own}[name]
+        return self.systemd.get(path, name)
 
-    def call_systemd(self, path, interface, method, *texts):
-        self._change("systemd", method, *texts)
-        if method == "Reload":
-            if self.refuses_reload or self.is_full:
-                raise HostError("systemd failed at Reload")
-            is_masked = os.path.islink(self.path(f"{UNITS}/irqbalance.service"))
-            self.irqbalance["LoadState"] = "masked" if is_masked else "loaded"
-        for unit in texts[:1]:
-            folder = self.path(f"{CGROUPS}/{'epyc.slice/' * unit.startswith('epyc-')}{unit}")
-            if unit == "irqbalance.service":
-                assert method == "StopUnit" or self.irqbalance["LoadState"] == "loaded"
-                self.irqbalance["ActiveState"] = "active" if method == "StartUnit" else "inactive"
-                Host.remove(self, IRQBALANCE_RUNS)
-            elif method == "StartUnit":
-                os.makedirs(folder, exist_ok=True)
-            else:
-                shutil.rmtree(folder, ignore_errors=True)
-        for folder in self._cgroups()[1:]:
-            if method != "Reload" and os.path.basename(folder) not in (*texts, "epyc.slice"):
-                continue
-            text = self.get(f"{UNITS}/{os.path.basename(folder)}.d/zz-tuned-epyc.conf")
-            # As in the kernel, a cpuset that is in use is not emptied.
-            if cpus := re.findall(r"AllowedCPUs=(.+)", text):
-                self.put({f"{folder}/cpuset.cpus": cpus[-1]})
-            for nodes in re.findall(r"AllowedMemoryNodes=(.+)", text):
-                self.put({f"{folder}/cpuset.mems": nodes, f"{folder}/cpuset.mems.effective": nodes})
-        self._settle_cgroups()
+    def call_systemd(self, path, interface, method, signature, *arguments):
+        return self.systemd.call(method, *arguments)
 
     def call_tuned(self, method, *arguments):
         if not self.tuned:
             raise HostError("The name com.redhat.tuned is not activatable")
         return getattr(self.tuned, method)(*arguments)
 
-    def start_irqbalance(self):
-        self.irqbalance["ActiveState"] = "active"
-        self.make_folder("/run/systemd/units")
-        os.symlink("id", self.path(IRQBALANCE_RUNS))
+    @property
+    def has_cpusets(self):
+        return "cpuset" in self.get(f"{CGROUPS}/cgroup.subtree_control")
+
+    def switch_cpusets(self, is_on):
+        if is_on != self.has_cpusets:
+            self.put({f"{CGROUPS}/cgroup.subtree_control": "cpuset" if is_on else ""})
+            for path in Path(self.path(CGROUPS)).glob("*/**/cpuset.*"):
+                path.unlink()
+            for number, (cgroup, _) in self.threads.items():
+                if cgroup:
+                    self._fit(number, self.cpus_online)
+        self._settle_cgroups()
+
+    def set_cpuset(self, name, value):
+        self.put({name: value, **({f"{name}.effective": value} if name.endswith(".mems") else {})})
+        self._settle_cgroups()
 
     def _cgroups(self):
         return [folder[len(self.root) :] for folder, _, _ in os.walk(self.path(CGROUPS))]
 
     def _settle_cgroups(self):
-        pools = f"{CGROUPS}/epyc.slice"
-        if self.exists(pools) and not self.exists(f"{pools}/cpuset.cpus.partition"):
-            self.put(
-                {f"{pools}/cpuset.cpus.partition": "member", f"{pools}/cgroup.subtree_control": ""}
-            )
-        is_partition = self.get(f"{pools}/cpuset.cpus.partition") == "root"
-        taken = self.cpus(f"{pools}/cpuset.cpus") if is_partition else frozenset()
-        for folder in self._cgroups():
+        pools, taken = f"{CGROUPS}/epyc.slice", frozenset()
+        for folder in self._cgroups()[1:] if self.has_cpusets else ():
+            new = {"cpus": "", "mems": "", "cpus.partition": "member"}
+            if not self.exists(f"{folder}/cpuset.cpus.partition"):
+                self.put({f"{folder}/cpuset.{kind}": value for kind, value in new.items()})
+        if self.get(f"{pools}/cpuset.cpus.partition") == "root":
+            taken = self.cpus(f"{pools}/cpuset.cpus")
+            others = (f"{CGROUPS}/{name}" for name in self.entries(CGROUPS) if name != "epyc.slice")
+            if any(self.cpus(f"{other}/cpuset.cpus") & taken for other in others):
+                self.put({f"{pools}/cpuset.cpus.partition": "root invalid (not exclusive)"})
+                taken = frozenset()
+        for folder in self._cgroups() if self.has_cpusets else [CGROUPS]:
             above = self.cpus(f"{os.path.dirname(folder)}/cpuset.cpus.effective")
             above = {CGROUPS: self.cpus_online - taken, pools: self.cpus_online}.get(folder, above)
-            cpus, before = (
-                self.cpus(f"{folder}/cpuset.cpus") & above or above,
-                self.cpus(f"{folder}/cpuset.cpus.effective"),
-            )
-            if cpus != before:
+            cpus = self.cpus(f"{folder}/cpuset.cpus") & above or above
+            if cpus != (before := self.cpus(f"{folder}/cpuset.cpus.effective")):
                 self.put({f"{folder}/cpuset.cpus.effective": pack(cpus)})
-                for number, thread in self.threads.items():
-                    if before and CGROUPS + thread[0] == folder:
-                        thread[1] = (self.keeps_pins and self.pins[number] & cpus) or cpus
+                is_changed = before and (folder != CGROUPS or taken != self._taken)
+                for number, (cgroup, _) in self.threads.items():
+                    if is_changed and CGROUPS + cgroup == folder:
+                        self._fit(number, cpus)
+        self._taken = taken
 
-    def start_service(self, thread, name, unit="system.slice"):
-        folder = f"/{'epyc.slice/' * unit.startswith('epyc-')}{unit}"
-        self.put({f"{CGROUPS}{folder}/cgroup.events": "populated 1"})
-        if folder.startswith("/epyc.slice"):
-            self.put({f"{CGROUPS}/epyc.slice/cgroup.events": "populated 1"})
-        self.add_thread(thread, name, self.cpus_online, f"{folder}/{name}.service")
+    def _fit(self, thread, cpus):
+        self._place(thread, (self.keeps_pins and self.pins[thread] & cpus) or cpus)
+
+    def _place(self, thread, cpus):
+        self.threads[thread][1] = cpus
+        status = re.sub(r"Cpus_allowed_list:.*\n?", "", self.get(f"/proc/{thread}/status"))
+        self.put({f"/proc/{thread}/status": f"Cpus_allowed_list:\t{pack(cpus)}\n{status}"})
+
+    def _allowed(self, cgroup):
+        """Outside every cpuset, 6.12 lets a thread have offline CPUs."""
+        if self.keeps_pins and not (cgroup and self.has_cpusets):
+            return self.cpus("/sys/devices/system/cpu/possible") - self._taken
+        return self.cpus(f"{CGROUPS}{cgroup * self.has_cpusets}/cpuset.cpus.effective")
+
+    def start_service(self, thread, name, unit="system.slice", inherited=None):
+        self.systemd.start(unit)
+        folder = folder_of(unit)
+        self.put({f"{f}/cgroup.events": "populated 1" for f in (folder, os.path.dirname(folder))})
+        cgroup = f"{folder.removeprefix(CGROUPS)}/{name}.service"
+        self.add_thread(thread, name, inherited or range(1024), cgroup)
         self._settle_cgroups()
-        self.threads[thread][1] = self.cpus(f"{CGROUPS}{folder}/cpuset.cpus.effective")
+        self._fit(thread, self._allowed(cgroup))
+
+    def pool_cpus(self, name):
+        """What work in the pool has, or would get."""
+        unit = f"epyc-{name}.slice"
+        if self.exists(folder_of(unit)):
+            return self.get(f"{folder_of(unit)}/cpuset.cpus")
+        drop_in = self.get(f"{UNITS}/{unit}.d/zz-tuned-epyc.conf")
+        return "".join(re.findall("AllowedCPUs=(.+)", drop_in))
 
     def set_online(self, cpus):
         self.put({"/sys/devices/system/cpu/online": cpus})

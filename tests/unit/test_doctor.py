@@ -35,7 +35,6 @@ def examine(daemon, capsys, monkeypatch):
         ({}, []),
         ({"/proc/77/comm": "numad"}, ["numad"]),
         ({"/proc/77/comm": "tuned-ppd"}, ["tuned-ppd"]),
-        ({"/sys/fs/cgroup/epyc.slice/epyc-bd.slice/cgroup.events": "populated 1"}, ["stray-slice"]),
         ({"/etc/sysctl.d/a.conf": " kernel/numa_balancing = 0"}, ["sysctl"]),
         ({"/etc/sysctl.d/a.conf": "kernel.numa_balancing=3 # on\n#vm.zone_reclaim_mode=1"}, []),
         ({"/usr/lib/sysctl.d/a.conf": "vm.zone_reclaim_mode=1", "/etc/sysctl.d/a.conf": ""}, []),
@@ -113,6 +112,26 @@ def test_an_edit_that_was_not_applied(daemon, host, etc, command, monkeypatch, e
     (etc / "epyc-throughput-variables.conf").write_text(edit)
     report = json.loads(command("doctor", "--json", status=len(found)))
     assert [finding["id"] for finding in report["findings"]] == found
+
+
+def test_a_slice_that_is_no_pool(host, examine, daemon):
+    daemon.switch("epyc-virtual-host")
+    host.start_service(200, "typo", "epyc-bd.slice")
+    assert examine(host) == ["stray-slice"]
+
+
+@pytest.mark.parametrize(
+    ("housekeeping", "pools", "found"),
+    [
+        ("95 0 0 5 0 0 0", "10 0 0 90 0 0 0", ["housekeeping-busy"]),
+        ("95 0 0 5 0 0 0", "99 0 0 1 0 0 0", []),
+        ("0 0 0 20 0 10 70", "99 0 0 1 0 0 0", ["housekeeping-busy"]),
+        ("50 0 0 40 0 0 10", "0 0 0 99 0 0 0", []),
+    ],
+)
+def test_saturated_housekeeping(host, examine, housekeeping, pools, found):
+    stat = "\n".join(f"cpu{n} {pools if n % 4 else housekeeping}" for n in range(16))
+    assert examine(host, later={"/proc/stat": stat}) == found
 
 
 def test_drift(host, examine):

@@ -6,13 +6,13 @@ import shutil
 import pytest
 
 from tests.support import machines
-from tests.support.kernel import CGROUPS, FakeHost
+from tests.support.kernel import FakeHost
 from tests.support.planning import profile, start
 from tuned_epyc.host import plans, reconciler
 from tuned_epyc.host.keeper import Keeper
 from tuned_epyc.machine.cpuset import pack, union
 from tuned_epyc.policy.pending import Cause
-from tuned_epyc.policy.settings import Hugepages, Route, pool_slice
+from tuned_epyc.policy.settings import Hugepages, Route
 
 
 class History:
@@ -116,9 +116,8 @@ class History:
 
     def kernel(self):
         plan, host = self.keeper.plan, self.host
-        folders = [f"{CGROUPS}/epyc.slice/{pool_slice(name)}" for name in "abcd"]
         return (
-            [host.get(f"{folder}/cpuset.cpus") for folder in (*folders, f"{CGROUPS}/system.slice")],
+            [host.pool_cpus(name) for name in "abcd"],
             [host.get(f"/proc/irq/{irq}/smp_affinity_list") for irq in (100, 101)],
             host.affinity(100),
             [(s.key, s.wanted) for s in (*plan.of(Hugepages), *plan.of(Route))],
@@ -144,7 +143,7 @@ class History:
                 grows = has.request > had.request
                 assert had.cpus < has.cpus if grows else has.cpus & was_online <= had.cpus, role
         for name, cpus in new.layout.pools.items():
-            assert self.host.cpus(f"{CGROUPS}/epyc.slice/{pool_slice(name)}/cpuset.cpus") == cpus
+            assert self.host.pool_cpus(name) == pack(cpus)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -127,7 +127,8 @@ def test_a_slow_reservation_goes_on_after_its_deadline(host, monkeypatch):
     monkeypatch.setattr(driver.time, "monotonic", lambda: next(clock))
     keeper = Keeper(host, planning.profile("[epyc_hugepages]\nsize=1G\nper_node=32"), said.append)
     keeper.apply()
-    assert said[0].message == "node 0: 8 of 32 1G pages so far; reserving goes on"
+    assert said[0].message == "node 0: 8 of 32 1G pages so far"
+    assert "with daemon=0 no more pages are reserved" in said[-1].message
     for _ in range(14):
         keeper.keep_up()
     assert [finding.actual for finding in keeper.verify()[0]] == ["32", "32"]

@@ -6,11 +6,13 @@ from collections import Counter
 import pytest
 
 from tests.support import machines, planning
+from tests.support.kernel import KERNEL_THREAD
 from tests.support.machines import with_device
 from tests.support.planning import failures, problems, start
 from tuned_epyc.host import reconciler
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.keeper import Keeper
+from tuned_epyc.machine import source
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.settings import Route, SuspendedIrqbalance
@@ -112,10 +114,12 @@ def test_more_irqs_than_vectors_are_named():
 
 def test_a_full_node_spills_to_the_nearest_housekeeping_and_stays_there():
     machine = with_device(machines.epyc(2, 2, threads=1), "eth0", 3, 300)
-    planned = plan(STEER, machine)
+    planned = plan("cpus=housekeeping\n" + STEER, machine)
     assert Counter(targets(planned, "eth0")) == {"12": 200, "8": 100}
     assert not planned.problems and "100 IRQs of eth0 go to other nodes" in str(planned.notes)
-    again = plan(STEER, with_device(machine, "eth1", 2, 150), previous=planned)
+    again = plan(
+        "cpus=housekeeping\n" + STEER, with_device(machine, "eth1", 2, 150), previous=planned
+    )
     assert targets(again, "eth0") == targets(planned, "eth0")
     assert Counter(targets(again, "eth1")) == {"8": 100, "0": 50}
 
@@ -256,8 +260,11 @@ def test_a_late_device_gets_the_pool_and_the_routes_that_awaited_it(host, small_
     keeper.keep_up(Cause.RECHECK)
     findings, remaining = keeper.verify()
     assert not remaining and all(finding.passes for finding in findings)
-    assert host.read("/sys/fs/cgroup/epyc.slice/epyc-feed.slice/cpuset.cpus") == "6-7,14-15"
-    assert (host.read("/proc/irq/108/smp_affinity_list"), host.irqbalance["ActiveState"]) == (
+    assert host.pool_cpus("feed") == "6-7,14-15"
+    assert (
+        host.read("/proc/irq/108/smp_affinity_list"),
+        host.systemd.irqbalance["ActiveState"],
+    ) == (
         "6",
         "inactive",
     )
@@ -266,7 +273,7 @@ def test_a_late_device_gets_the_pool_and_the_routes_that_awaited_it(host, small_
 def test_irqbalance_is_stopped_again_and_its_moves_are_undone(host):
     said = []
     keeper = start(host, "[epyc_irq]", said.append)
-    host.start_irqbalance()
+    host.systemd.start_irqbalance()
     host.put({"/proc/irq/100/smp_affinity_list": 7})
     assert "irqbalance: wanted suspended, actual running" in failures(keeper)
     keeper.keep_up()
@@ -284,3 +291,47 @@ def test_a_legacy_line_is_restored_whatever_its_handlers_are_by_then(host, later
     host.put({actions: later})
     keeper.keep_up(Cause.RECHECK)
     assert (reconciler.restore(host), host.read(affinity)) == ([], "3-9")
+
+
+@pytest.mark.parametrize(
+    ("match", "names"), [("eth[!0]", {"eth1"}), ("eth[0,1] !eth[!0]", {"eth0"})]
+)
+def test_a_glob_may_exclude_characters(small_machine, match, names):
+    assert {route.device_name for route in plan(f"match={match}", small_machine).of(Route)} == names
+
+
+@pytest.mark.parametrize(("queues", "cpus"), [(16, {8, 72}), (17, {0, 8, 16, 24, 64, 72, 80, 88})])
+def test_a_large_device_uses_its_sockets_housekeeping(queues, cpus):
+    routes = plan(STEER, with_device(machines.epyc(2, 4, 1, 8), "eth0", 1, queues)).of(Route)
+    assert {cpu for route in routes for cpu in route.cpus} == cpus
+
+
+def test_63_queues_on_a_real_nps4_machine(real_file):
+    machine = with_device(source.load(str(real_file("turin-2x9555-nps4.xml"))), "big0", 1, 63)
+    assert max(Counter(targets(plan(STEER, machine), "big0")).values()) == 8
+
+
+def test_verify_covers_the_thread_of_an_irq(host):
+    host.add_thread(60, "irq/100-eth0-0", {9}, "", KERNEL_THREAD)
+    keeper = start(host, "[epyc_irq]")
+    assert (host.affinity(60), failures(keeper)) == ({0}, [])
+    host.set_affinity(60, {0, 7})
+    assert failures(keeper) == [
+        "IRQ 100 (eth0-0): wanted 0, actual 0,7 (its thread may run on those CPUs)"
+    ]
+
+
+def test_confine_puts_back_the_threads_of_managed_irqs_or_reports_them(make_host, small_machine):
+    host = make_host(small_machine, "6.12")
+    for thread, irq, cpu in ((60, 106, 4), (61, 107, 7)):
+        host.add_thread(thread, f"irq/{irq}-nvme0q1", {cpu}, "", KERNEL_THREAD)
+        host.pins[thread] = host.cpus_online  # The kernel placed it, so it has no pin.
+        host.put({f"/proc/irq/{irq}/smp_affinity_list": cpu})
+    keeper = start(host, "[epyc_partition]\nisolation=confine\n[epyc_irq]")
+    causes = [f.cause for f in keeper.verify()[0] if f.state is State.FIXED]
+    assert host.affinity(60) == {4} and ["cannot be put" in cause for cause in causes] == [
+        False,
+        True,
+    ]
+    reconciler.restore(host)
+    assert (host.affinity(60), host.affinity(61)) == ({4}, {7})

@@ -106,11 +106,6 @@ def test_a_full_disk_stops_an_apply_but_no_rollback(host):
     host.is_full = False
     start(host, FIRST)
     host.is_full = True
-    # systemd will not reload. Every process has its CPUs back all the same.
-    assert "systemd failed at Reload" in str(reconciler.restore(host))
-    files, affinities, _ = host.state()
-    assert files.items() >= before[0].items() and affinities == before[1]
-    host.is_full = False
     assert reconciler.restore(host) == []
     assert host.state() == before and not host.exists(journal.JOURNAL)
 
@@ -135,7 +130,7 @@ def test_a_journal_of_format_1_restores_everything(host):
     before = host.state()
     start(host, FIRST)
     host.symlink("/run/systemd/system/irqbalance.service", "/dev/null")
-    host.call_systemd("", "", "Reload")
+    host.systemd.call("Reload")
     stored = Path(__file__).with_name("stored") / "journal-1.json"
     host.put({journal.JOURNAL: json.dumps(json.loads(stored.read_text()))})
     assert reconciler.restore(host) == []

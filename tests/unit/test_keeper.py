@@ -30,7 +30,7 @@ def test_a_cpu_that_missed_a_new_layout_joins_it_on_its_return(host):
     for cpus in ("0-13", "0-13,15", "0-15"):
         host.set_online(cpus)
         keeper.keep_up(Cause.CPU_HOTPLUG)
-    assert host.read("/sys/fs/cgroup/epyc.slice/cpuset.cpus") == "1-3,5-7,9-11,13-15"
+    assert host.pool_cpus("isolated") == "1-3,5-7,9-11,13-15"
 
 
 def test_a_cpu_that_goes_shifts_no_pool_even_with_a_problem_open(host):
@@ -99,12 +99,14 @@ def test_a_late_device_costs_no_other_pool_its_cpus(host, small_machine):
     keeper = start(host, STEER + pools)
     host.remove("/sys/class/net/eth0")
     plug_in_eth7(host, keeper, small_machine)
-    assert host.read("/sys/fs/cgroup/epyc.slice/epyc-a.slice/cpuset.cpus") == "2,10"
+    assert host.pool_cpus("a") == "2,10"
 
 
 def test_one_slice_can_be_written_again(host):
     keeper = start(host, STEER + "pool.db=1 core")
+    host.start_service(200, "db", "epyc-db.slice")
     host.put({"/sys/fs/cgroup/epyc.slice/epyc-db.slice/cpuset.cpus": "7"})
+    assert failures(keeper)
     reconciler.converge(host, keeper.plan, keeper.plan, Pending(keys=frozenset(["epyc-db.slice"])))
     assert failures(keeper) == []
 

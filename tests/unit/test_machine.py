@@ -10,6 +10,7 @@ from tuned_epyc.errors import InputError
 from tuned_epyc.machine import lstopo, source, zen
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.machine.model import Device, Irq
+from tuned_epyc.policy import selectors
 from tuned_epyc.policy.settings import Route
 
 # Sockets, nodes, L3s and CPUs.
@@ -65,7 +66,9 @@ def test_real_details(real_file):
 def test_a_tree_reads_back_as_the_machine_that_wrote_it(small_machine, tmp_path):
     read = source.load(str(machines.write_tree(small_machine, tmp_path)))
     assert (
-        read._replace(devices=tuple(d._replace(epoch="", allocation=0) for d in read.devices))
+        read._replace(
+            devices=tuple(d._replace(epoch="", allocation=0, links=()) for d in read.devices)
+        )
         == small_machine
     )
 
@@ -147,6 +150,47 @@ def test_stacked_devices_resolve_to_hardware(small_machine, tmp_path):
         {"eth1", "bond0", "vlan5", "br0"},
         {"nvme0", "nvme0n1", "nvme7n1", "dm-0", "data"},
     ]
+
+
+def test_a_volume_on_a_partition_of_a_multipath_disk(small_machine, tmp_path):
+    root, subsystem = (
+        machines.write_tree(small_machine, tmp_path),
+        "sys/devices/virtual/nvme-subsystem/s",
+    )
+    link(root, "sys/class/nvme/nvme0", "sys/devices/pci0000:00/0000:03:00.0/nvme/nvme0")
+    link(root, "sys/class/block/nvme7n1p2", f"{subsystem}/nvme7n1/nvme7n1p2")
+    link(root, "sys/class/block/dm-0", "sys/devices/virtual/block/dm-0")
+    put(root, {f"{subsystem}/nvme0": "", "sys/class/block/nvme7n1p2/partition": 2})
+    put(root, {"sys/class/block/dm-0/slaves/nvme7n1p2": ""})
+    assert "dm-0" in source.load(str(root)).devices[2].names
+
+
+def test_a_synthetic_nic_stands_for_its_virtual_function(small_machine, tmp_path):
+    root = machines.write_tree(small_machine, tmp_path)
+    link(root, "sys/class/net/eth9", "sys/devices/LNXSYSTM:00/VMBUS:01/000d3a/net/eth9")
+    link(root, "sys/class/net/br0", "sys/devices/virtual/net/br0")
+    put(root, {"sys/class/net/eth9/lower_eth1": "", "sys/class/net/br0/lower_eth9": ""})
+    machine = source.load(str(root))
+    for name in ("eth9", "br0"):
+        assert selectors.parse(f"os={name}").select(machine) == machine.nodes[1].cpus
+
+
+@pytest.mark.parametrize("number", [255, 103])
+def test_an_idle_device_takes_no_other_devices_irq(small_machine, tmp_path, number):
+    eth1 = small_machine.devices[1]
+    eth1 = eth1._replace(irqs=(eth1.irqs[0]._replace(number=number),))
+    idle = Device("0000:00:01.0", 0, small_machine.cpus, drivers=("vfio-pci",))
+    root = machines.write_tree(small_machine._replace(devices=(idle, eth1)), tmp_path)
+    put(root, {f"sys/bus/pci/devices/{idle.address}/irq": number})
+    put(root, {"sys/kernel/irq/103/chip_name": "IR-PCI-MSIX-0000:02:00.0"})
+    assert [len(device.irqs) for device in source.load(str(root)).devices] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("model", "generation"), [(0xCF, 6), (0xD0, 5), (0xD7, 5), (0xD8, 6), (0xEF, 6)]
+)
+def test_the_late_models_of_family_1a(model, generation):
+    assert zen.generation(machines.MILAN._replace(family=0x1A, model=model)).zen == generation
 
 
 def devices_of(listing, machine):

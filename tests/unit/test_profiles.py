@@ -16,9 +16,9 @@ from tuned_epyc.policy.settings import Hugepages
 from tuned_epyc.policy.variables import VARIABLES
 
 DEFAULTS = {
-    "epyc-throughput": "none auto-core auto on off - - 2M -",
+    "epyc-throughput": "none auto-core auto auto off - - 2M -",
     "epyc-hpc": "none auto-core auto off off - always 2M -",
-    "epyc-virtual-host": "steer auto-core auto on off - - 1G -",
+    "epyc-virtual-host": "steer auto-core auto auto off - - 1G -",
     "epyc-latency": "steer auto-l3 auto off off - never 1G -",
 }
 
@@ -211,7 +211,7 @@ def test_what_the_parents_would_break_is_dropped(child, daemon, etc):
     for name in DEFAULTS:
         units = daemon.load(name).units
         assert "boost" not in units["cpu"].options and "bootloader" not in units
-        assert ("force_latency" in units["cpu"].options) == (name != "epyc-virtual-host")
+        assert (units["cpu"].options["force_latency"] == "none") == (name == "epyc-virtual-host")
         assert not re.search("sched_|numa_bal|zone_rec|treat_as", str(units["sysctl"].options))
 
 
@@ -234,5 +234,8 @@ def test_a_shutdown_undoes_nothing(host, monkeypatch, full, soft):
     monkeypatch.delattr(consts, "ROLLBACK_FULL", raising=False)
     if full:
         monkeypatch.setattr(consts, "ROLLBACK_FULL", full, raising=False)
+    # TuneD also asks for a soft rollback when its own systemctl fails.
+    assert successor.handover(host, "epyc-hpc", soft).kept_plugins == set()
+    host.systemd.state = "stopping"
     assert successor.handover(host, "epyc-hpc", soft).kept_plugins == set(POLICIES)
     assert successor.handover(host, "epyc-hpc", full or True).kept_plugins == set()

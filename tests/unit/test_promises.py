@@ -92,21 +92,21 @@ def test_the_tiering_bit_stays(host, daemon):
 
 @pytest.mark.parametrize("state", ["active", "inactive"])
 def test_irqbalance_comes_back_as_it_was(host, daemon, state):
-    host.irqbalance["ActiveState"] = state
+    host.systemd.irqbalance["ActiveState"] = state
     daemon.switch("epyc-hpc")
-    assert host.irqbalance["ActiveState"] == "inactive"
+    assert host.systemd.irqbalance["ActiveState"] == "inactive"
     daemon.off()
-    assert host.irqbalance["ActiveState"] == state
+    assert host.systemd.irqbalance["ActiveState"] == state
 
 
 def test_an_administrators_allowed_cpus_still_narrow_and_come_back(host, daemon, child):
-    host.unit_properties["system.slice"] = {"AllowedCPUs": "0-5"}
-    host.put({f"{CGROUPS}/system.slice/cpuset.cpus": "0-5"})
+    host.systemd.call("SetUnitProperties", "system.slice", True, [("AllowedCPUs", b"\x3f")])
+    before = host.state()
     child(FULL, "epyc-virtual-host")
     daemon.switch("mine")
     assert host.affinity(100) == {0, 4} and daemon.verify()
     daemon.off()
-    assert host.affinity(100) == {0, 1, 2, 3, 4, 5}
+    assert host.affinity(100) == {0, 1, 2, 3, 4, 5} and host.state() == before
 
 
 def test_kswapd_keeps_its_node(host, daemon):

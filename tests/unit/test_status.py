@@ -142,7 +142,7 @@ def test_the_impact_of_confine(host, command):
         301, "qemu", host.cpus_online, r"/machine.slice/machine-qemu\x2d1\x2dmy\x2dvm.scope"
     )
     host.add_thread(302, "poller", {6}, "/system.slice/ovs.service")
-    host.unit_properties = {
+    host.systemd.units |= {
         "rt.service": {"CPUAffinity": "6-7"},
         "ok.service": {"CPUAffinity": "0,7"},
     }

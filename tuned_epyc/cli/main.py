@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -17,6 +18,8 @@ PROBLEMS, BAD_INPUT, INACTIVE = 1, 2, 3
 def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
     arguments = build_parser(words[0] if words else "").parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A link's name need not be UTF-8.
     try:
         command = importlib.import_module(f"tuned_epyc.cli.commands.{arguments.verb}")
         status: int = command.main(arguments)

@@ -23,17 +23,31 @@ def _connection() -> Any:
     return bus
 
 
+def _typed(value: object) -> Any:
+    """dbus would send plain bytes in a variant as a string."""
+    import dbus
+
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(_typed, value))
+    return dbus.ByteArray(value) if isinstance(value, bytes) else value
+
+
 class ConnectedHost(Host):
     def get_from_systemd(self, path: str, interface: str, name: str) -> Any:
-        return self.call_systemd(path, "org.freedesktop.DBus.Properties", "Get", interface, name)
+        return self.call_systemd(
+            path, "org.freedesktop.DBus.Properties", "Get", "ss", interface, name
+        )
 
-    def call_systemd(self, path: str, interface: str, method: str, *texts: str) -> Any:
+    def call_systemd(
+        self, path: str, interface: str, method: str, signature: str, *arguments: object
+    ) -> Any:
         import dbus
 
         try:
             return _connection().call_blocking(
-                SYSTEMD, path, interface, method, "s" * len(texts), texts, timeout=SECONDS
+                SYSTEMD, path, interface, method, signature, _typed(arguments), timeout=SECONDS
             )
         except dbus.DBusException as error:
-            _connection.cache_clear()  # The bus may have been restarted.
+            if _connection.cache_info().currsize and not _connection().get_is_connected():
+                _connection.cache_clear()  # The bus has been restarted.
             raise HostError(f"systemd failed at {method}: {error.get_dbus_message()}") from None

@@ -25,14 +25,6 @@ def has_slices(host: Host) -> bool:
     return Systemd(host).is_running and "cpuset" in host.get(f"{ROOT}/cgroup.controllers").split()
 
 
-def keeps_pins(tree: Tree) -> bool:
-    """Before Linux 6.2 a cpuset change erases each thread's own affinity.
-
-    No file shows that. One that came with 6.8 errs on the safe side, with backports too.
-    """
-    return tree.exists(f"{ROOT}/cpuset.cpus.isolated")
-
-
 def folder_of(unit: str) -> str:
     """For a top-level unit or a pool."""
     return f"{POOLS if is_pool_slice(unit) else ROOT}/{unit}"
@@ -58,9 +50,9 @@ def busy_pool_slices(tree: Tree) -> list[str]:
     return [name for name in slices(tree, POOLS) if is_populated(tree, folder_of(name))]
 
 
-def walk(tree: Tree, skip: str = "") -> Iterator[Group]:
+def walk(tree: Tree, skip: str = "", start: str = ROOT) -> Iterator[Group]:
     """Every cgroup that has threads in or below it."""
-    pending = [Group(ROOT, frozenset())]
+    pending = [Group(start, frozenset())]
     while pending:
         folder, inherited = pending.pop()
         cpus = tree.cpus(f"{folder}/cpuset.cpus.effective") or inherited

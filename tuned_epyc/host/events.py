@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import os
 import select
 import socket
@@ -10,9 +10,6 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from functools import cache
-
-import pyudev
 
 from tuned_epyc.machine.devices import NET_FOLDER
 from tuned_epyc.machine.tree import Tree
@@ -24,15 +21,26 @@ POLL_SECONDS = 4
 _QUIET_SECONDS = 0.2
 _BURST_SECONDS = 1
 
-_SUBSYSTEMS = ("pci", "virtio", "net", "queues", "block", "nvme", "infiniband", "cpu")
-_RTMGRP_LINK = 1
+_NETLINK_KOBJECT_UEVENT = 15
+_FIRST_GROUP = 1  # It has the kernel's own uevents on one socket, and link changes on the other.
+_SUBSYSTEMS = frozenset(b"pci virtio net queues block nvme infiniband".split())
 _LINK_INDEX = struct.Struct("=20xi")  # In ifinfomsg, after the netlink header.
 
 
-@cache
-def _udev() -> pyudev.Context:
-    """One for the daemon's life: each loads libudev anew, and leaves memory behind."""
-    return pyudev.Context()
+def cause_of_uevent(message: bytes) -> Cause:
+    """It stays bytes, since a link's name need not be text."""
+    fields = dict(field.partition(b"=")[::2] for field in message.split(b"\0")[1:])
+    path, subsystem = fields.get(b"DEVPATH", b""), fields.get(b"SUBSYSTEM")
+    if subsystem == b"cpu":
+        return Cause.CPU_HOTPLUG
+    is_virtual = b"/virtual/net/" in path or b"/virtual/block/loop" in path
+    return Cause.RECHECK if subsystem in _SUBSYSTEMS and not is_virtual else Cause.NONE
+
+
+def _listen(protocol: int) -> socket.socket:
+    listener = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
+    listener.bind((0, _FIRST_GROUP))
+    return listener
 
 
 class Watcher:
@@ -42,19 +50,19 @@ class Watcher:
 
     It listens from its creation, so what happens before start is not lost. TuneD's own udev
     thread is of no use here: it sees no link events, and one uninitialised device ends it.
+    pyudev raises on a name that is not UTF-8, and never recovers from an overflow.
     """
 
     def __init__(self, tree: Tree, callback: Callable[[Cause], bool]) -> None:
         self._tree, self._callback = tree, callback
-        self._uevents = pyudev.Monitor.from_netlink(_udev(), source="kernel")
-        for subsystem in _SUBSYSTEMS:
-            self._uevents.filter_by(subsystem)
-        self._uevents.start()
-        self._links = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
-        self._links.bind((0, _RTMGRP_LINK))
+        self._uevents, self._links = _listen(_NETLINK_KOBJECT_UEVENT), _listen(socket.NETLINK_ROUTE)
         self._stop_reader, self._stop_writer = os.pipe()
         self._idle = threading.Event()
         self._thread = threading.Thread(target=self._run, name="epyc-watcher", daemon=True)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
 
     def start(self) -> None:
         self._thread.start()
@@ -69,7 +77,7 @@ class Watcher:
             self._thread.join()
         os.close(self._stop_reader)
         self._links.close()
-        del self._uevents  # pyudev closes its socket when the monitor is freed.
+        self._uevents.close()
 
     def _run(self) -> None:
         sources = select.poll()
@@ -91,22 +99,17 @@ class Watcher:
             is_busy = self._callback(causes)
 
     def _receive(self, descriptor: int) -> Cause:
-        matters = False
         try:
-            if descriptor == self._links.fileno():
-                [index] = _LINK_INDEX.unpack_from(self._links.recv(65536))
-                matters = self._reaches_hardware(index)
-            elif device := self._uevents.poll(timeout=0):
-                if device.subsystem == "cpu":
-                    return Cause.CPU_HOTPLUG
-                is_virtual_link = "/virtual/net/" in device.device_path
-                matters = not is_virtual_link and not device.sys_name.startswith("loop")
-        except OSError as error:
-            # Events were lost. Reading the machine again also shows which CPUs are online.
-            matters = error.errno == errno.ENOBUFS
-        return Cause.RECHECK if matters else Cause.NONE
+            if descriptor == self._uevents.fileno():
+                return cause_of_uevent(self._uevents.recv(65536))
+            [index] = _LINK_INDEX.unpack_from(self._links.recv(65536))
+            return Cause.RECHECK if self._reaches_hardware(index) else Cause.NONE
+        except Exception:  # noqa: BLE001 - After an overflow or a strange event, all is read anew.
+            return Cause.RECHECK
 
     def _reaches_hardware(self, index: int) -> bool:
         """Containers come and go with their veths all day, and those have no IRQs."""
-        entries = self._tree.entries(f"{NET_FOLDER}/{socket.if_indextoname(index)}")
-        return any(name == "device" or name.startswith("lower_") for name in entries)
+        with contextlib.suppress(OSError):  # It has gone again.
+            entries = self._tree.entries(f"{NET_FOLDER}/{socket.if_indextoname(index)}")
+            return any(name == "device" or name.startswith("lower_") for name in entries)
+        return False

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 
-from tuned_epyc.host import cgroups
-from tuned_epyc.host.drivers.files import NOHZ_FULL
+from tuned_epyc.host import cgroups, config_files, kernel
+from tuned_epyc.host.drivers.boot import NOHZ_FULL
 from tuned_epyc.host.drivers.hugepages import HugepageDriver, by_pool
 from tuned_epyc.host.journal import Journal, JournalError
 from tuned_epyc.host.system import Host
@@ -21,8 +21,10 @@ def gather(host: Host, machine: Machine) -> Facts:
     available = memory.available(host)
     return Facts(
         has_slices=cgroups.has_slices(host),
-        has_per_node_boot_pages=host.kernel_is_at_least(5, 16),
+        has_per_node_boot_pages=kernel.has_per_node_boot_pages(host),
         has_nohz_full=host.exists(NOHZ_FULL),
+        keeps_pins=kernel.keeps_pins(host),
+        manager_cpus=config_files.manager_affinity(host),
         busy_slices=frozenset(cgroups.busy_pool_slices(host)),
         page_room={
             node.id: available[node.id] + sum(size * n for size, n in node.hugepages.items())

@@ -40,6 +40,14 @@ def locked(host: Host) -> Iterator[None]:
         os.close(descriptor)
 
 
+def write_again(host: Host, text: str) -> None:
+    try:
+        if not host.exists(JOURNAL):
+            host.save(JOURNAL, text + "\n")
+    except OSError as error:
+        raise JournalError(f"cannot write {JOURNAL}: {error.strerror}; make room there") from None
+
+
 class Journal:
     """The journal has a part for each driver, and a driver is given only its own."""
 
@@ -108,9 +116,9 @@ class JournalPart(NamedTuple):
         """By the key of a setting."""
         return self.journal.get(self.name)
 
-    def remember(self, originals: Mapping[str, Any]) -> None:
+    def remember(self, originals: Mapping[str, Any], *, must_save: bool = True) -> None:
         """What is known already stays: by now the host may hold our own value."""
-        self.replace({**originals, **self.originals})
+        self.journal.put(self.name, {**originals, **self.originals}, must_save=must_save)
 
     def replace(self, originals: Mapping[str, Any]) -> None:
         self.journal.put(self.name, originals)

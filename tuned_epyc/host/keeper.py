@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tuned_epyc.errors import EpycError, HostError
 from tuned_epyc.host import facts, plans, reconciler
 from tuned_epyc.host.drivers.base import Finding
 from tuned_epyc.host.events import Watcher
-from tuned_epyc.host.journal import locked
+from tuned_epyc.host.journal import JOURNAL, LOCK, locked, write_again
 from tuned_epyc.host.lookout import Lookout
 from tuned_epyc.host.system import Host
 from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
 from tuned_epyc.policy.plan import NO_PLAN, Plan, Problem, Profile, Remark
 from tuned_epyc.policy.planner import make_plan
+from tuned_epyc.policy.settings import CpuSetting, Hugepages, SuspendedIrqbalance
 
 _SELF = "tuned-epyc"
+
+
+def _lacks_journal(host: Host) -> bool:
+    with contextlib.suppress(HostError):
+        if (plan := plans.applied(host)) and not plan.failures and not host.exists(JOURNAL):
+            return bool(plan.of(CpuSetting) or plan.of(Hugepages) or plan.of(SuspendedIrqbalance))
+    return False
 
 
 class Keeper:
@@ -32,6 +40,8 @@ class Keeper:
         self._page_room = facts.gather(host, self._lookout.machine).page_room
         self._pending = EVERYTHING
         self.plan = NO_PLAN
+        # It is a copy of the journal, or None if that was lost while no daemon had one.
+        self._journal: str | None = None if _lacks_journal(host) else ""
 
     def preview(self) -> Plan:
         """Plans as an apply would, and changes nothing."""
@@ -45,22 +55,55 @@ class Keeper:
             self.keep_up()
         if self._watcher:
             self._watcher.start()  # It calls back at once.
-        elif self._pending.needs_reload:
-            self.keep_up()
+        if self._pending.keys:
+            advice = "with daemon=0 no more pages are reserved; start TuneD again, or add epyc-boot"
+            self._say(Remark(_SELF, "reserving goes on" if self._watcher else advice))
 
     def verify(self) -> tuple[list[Finding], Sequence[Problem]]:
         if watcher := self._watcher:
             watcher.settle()
         with self._lock:
             try:
-                return reconciler.check(self._host, self.plan.settings), self.plan.problems
+                problems = [*self.plan.problems, *self._faults()]
+                return reconciler.check(self._host, self.plan.settings), problems
             except HostError as error:
                 return [], [Problem.of("journal", error)]
+
+    def _faults(self) -> Iterator[Problem]:
+        again = "apply the profile again"
+        if self._watcher and not self._watcher.is_alive:
+            yield Problem.of(
+                _SELF, HostError(f"nothing follows devices and CPUs any more; {again}")
+            )
+        if self._has_lost_journal():
+            yield Problem.of(_SELF, HostError(f"{JOURNAL} is gone, and is not written again yet"))
+        elif not plans.is_applied(self._host) and not self.plan.failures:
+            yield Problem.of(
+                _SELF, HostError(f"the tuning was undone behind TuneD's back; {again}")
+            )
+        elif self._journal is None:
+            lost = f"{JOURNAL} was deleted, so the original values are lost; reboot, or {again}"
+            yield Problem.of(_SELF, HostError(f"{lost} to take today's values for them"))
 
     def stop(self) -> None:
         watcher, self._watcher = self._watcher, None
         if watcher:
             watcher.stop()
+        with self._lock, contextlib.suppress(HostError):
+            self._write_lost_journal()  # The rollback that follows needs it.
+
+    def _has_lost_journal(self) -> bool:
+        """tuned-epyc restore removes the journal too, but with the plan and without the lock."""
+        host = self._host
+        is_restored = host.exists(LOCK) and not plans.is_applied(host)
+        return bool(self._journal) and not host.exists(JOURNAL) and not is_restored
+
+    def _write_lost_journal(self) -> None:
+        if self._journal and self._has_lost_journal():
+            plans.save_applied(self._host, self.plan)
+            with locked(self._host):
+                write_again(self._host, self._journal)
+            self._say(Remark(_SELF, f"{JOURNAL} was deleted, and is written again"))
 
     def keep_up(self, events: Cause = Cause.NONE) -> bool:
         """What fails stays pending for the next call, and fails verify until then.
@@ -70,6 +113,7 @@ class Keeper:
         with self._lock:
             try:
                 self._pending |= Pending(events)
+                self._write_lost_journal()
                 self._pending |= Pending(self._lookout.poll(self.plan.disturbed_by))
                 if self._pending:
                     self._reconcile()
@@ -85,9 +129,12 @@ class Keeper:
                 return
             self._pending |= self._lookout.read_again()
             previous = self._previous()
-            plan, notes, pending = reconciler.converge(
-                host, previous, self._plan_after(previous), self._pending
-            )
+            try:
+                plan, notes, pending = reconciler.converge(
+                    host, previous, self._plan_after(previous), self._pending
+                )
+            finally:
+                self._journal = None if self._journal is None else host.get(JOURNAL)
             plans.save_applied(host, plan)
             self.plan, self._pending = plan, pending
             self._say_what_is_new([*plan.problems, *plan.notes, *notes])

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from tuned_epyc.host import tasks
+import time
+
+from tuned_epyc.host import cpuset_partition, cpusets, kernel, pins, tasks
 from tuned_epyc.host.drivers import irqbalance
 from tuned_epyc.host.system import Host
+from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.devices import has_new_vectors
 from tuned_epyc.machine.source import read_machine
 from tuned_epyc.policy.pending import Cause, Pending
+
+# Of one CPU. With the cpuset controller on, any CPU hotplug erases pins.
+_SHARE_WITH_CPUSETS, _SHARE_WITHOUT = 0.01, 0.0005
 
 
 class Lookout:
@@ -15,6 +21,11 @@ class Lookout:
         self._host = host
         self._irqs, self.machine = host.entries("/proc/irq"), read_machine(host)
         self._threads = tasks.kernel_thread_ids(host)
+        self._partition = cpuset_partition.state(host)
+        self._erases_pins = not kernel.keeps_pins(host)
+        self._has_cpusets = cpusets.is_controller_on(host)
+        self._pins: set[tuple[int, CpuSet]] = set()
+        self._last_scan, self._scan_seconds = time.monotonic(), 0.0
 
     def poll(self, watched: Cause) -> Cause:
         """No event tells of these. It runs every few seconds, so it must be cheap."""
@@ -26,11 +37,28 @@ class Lookout:
             causes |= Cause.RECHECK
         if Cause.IRQBALANCE_START in watched and irqbalance.has_started(host):
             causes |= Cause.IRQBALANCE_START
-        if Cause.NEW_KERNEL_THREAD in watched:
-            before, self._threads = self._threads, tasks.kernel_thread_ids(host)
-            if any(tasks.movable_kernel_thread(host, n) for n in self._threads - before):
-                causes |= Cause.NEW_KERNEL_THREAD
+        # Without steering too, since a new NAPI thread is all that tells of threaded NAPI.
+        before, self._threads = self._threads, tasks.kernel_thread_ids(host)
+        if any(tasks.movable_kernel_thread(host, n) for n in self._threads - before):
+            causes |= Cause.NEW_KERNEL_THREAD
+        if Cause.CPUSET_CHANGE in watched:
+            causes |= self._poll_pins() if self._erases_pins else Cause.NONE
+            state, self._partition = self._partition, cpuset_partition.state(host)
+            if state != self._partition and "invalid" in self._partition:
+                causes |= Cause.CPUSET_CHANGE
         return causes
+
+    def _poll_pins(self) -> Cause:
+        """A look at every thread is slow on a large host, so it gets a share of the time."""
+        causes, now = Cause.NONE, time.monotonic()
+        share = _SHARE_WITH_CPUSETS if self._has_cpusets else _SHARE_WITHOUT
+        if (now - self._last_scan) * share >= self._scan_seconds:
+            used = time.thread_time()
+            before, self._pins = self._pins, pins.present(self._host)
+            self._last_scan, self._scan_seconds = now, time.thread_time() - used
+            causes |= Cause.NONE if self._pins == before else Cause.NEW_PIN
+        had_cpusets, self._has_cpusets = self._has_cpusets, cpusets.is_controller_on(self._host)
+        return causes if had_cpusets == self._has_cpusets else causes | Cause.CPUSET_CHANGE
 
     def read_again(self) -> Pending:
         before = self.machine

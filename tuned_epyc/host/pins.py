@@ -1,47 +1,66 @@
-"""Keeps the affinity that threads were given by their owners, on kernels that erase it."""
+"""Keeps the affinity that threads were given by their owners, on kernels that erase it.
+
+Such a kernel erases it at each change of a cpuset. We cause some of those. CPU hotplug and the
+first service in a pool cause others without warning, so the journal always has the latest pins.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 
-from tuned_epyc.host import cgroups, tasks
+from tuned_epyc.host import cgroups, kernel, tasks
 from tuned_epyc.host.journal import JournalError, JournalPart
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.sysfs import offline_cpus
 
 JOURNAL_PART = "pins"
 
 
+def present(host: Host) -> set[tuple[int, CpuSet]]:
+    """It leaves out the root cgroup, whose pins only we can cause to be erased."""
+    groups = (group for group in cgroups.walk(host) if group.folder != cgroups.ROOT)
+    return {pin for group in groups for pin in cgroups.affinities(host, group, pinned=True)}
+
+
 @contextlib.contextmanager
-def kept(host: Host, journal: JournalPart) -> Iterator[None]:
-    """Around a change of cpusets. A pin that it cuts short stays in the journal, to come back."""
-    if cgroups.keeps_pins(host):
+def kept(host: Host, journal: JournalPart, *, may_be_erased: bool = True) -> Iterator[None]:
+    """Goes around a change of cpusets. A pin that it cuts short comes back when it can."""
+    if kernel.keeps_pins(host):
         yield
         return
-    pins = _scan(host, journal)
+    pins = _scan(host, journal, may_be_erased)
     with contextlib.suppress(JournalError):  # A full disk must not stop a rollback.
         journal.replace({key: pack(cpus) for key, cpus in pins.items()})
     try:
         yield
     finally:
-        allowed = {
-            thread: group.cpus
-            for group in (cgroups.walk(host) if pins else ())
-            for thread in host.get(f"{group.folder}/cgroup.threads").split()
-        }
-        back_in_full = []
+        in_root = host.get(f"{cgroups.ROOT}/cgroup.threads").split()
+        allowed = host.cpus(f"{cgroups.ROOT}/cpuset.cpus.effective")
+        settled = []
         for key, cpus in pins.items():
-            if task := tasks.find(host, key):
+            if (task := tasks.find(host, key)) and tasks.requested_cpus(host, task.id) != cpus:
                 with contextlib.suppress(OSError):  # It has ended, or none of its CPUs is allowed.
                     host.set_affinity(task.id, cpus)
-            if not task or cpus < allowed.get(str(task.id), cpuset.NO_CPUS):
-                back_in_full.append(key)
-        journal.forget(back_in_full)
+            if not task or (cpus < allowed and str(task.id) in in_root):
+                settled.append(key)
+        journal.forget(settled)
 
 
-def _scan(host: Host, journal: JournalPart) -> dict[str, CpuSet]:
+def forget_all_that_is_back(host: Host, journal: JournalPart) -> None:
+    """Linux 5.10 drops the offline CPUs from a pin, so that one waits for them."""
+    offline = offline_cpus(host)
+    journal.forget(
+        key
+        for key, cpus in journal.originals.items()
+        if not (task := tasks.find(host, key))
+        or cpuset.parse(cpus) & offline <= tasks.requested_cpus(host, task.id)
+    )
+
+
+def _scan(host: Host, journal: JournalPart, may_be_erased: bool) -> dict[str, CpuSet]:
     earlier = journal.originals
     watched = {int(key.split()[0]) for key in earlier}
     pins = {}
@@ -53,9 +72,10 @@ def _scan(host: Host, journal: JournalPart) -> dict[str, CpuSet]:
             if not task or not task.is_movable:
                 continue
             before = cpuset.parse(earlier.get(task.key, ""))
+            is_erased = may_be_erased and cpus == group.cpus
             # Anything but what the kernel made of the earlier pin is its owner's new choice.
-            if before and cpus in (before & group.cpus, group.cpus):
+            if before and (is_erased or cpus == (before & group.cpus or group.cpus)):
                 pins[task.key] = before
             elif cpus != group.cpus:
-                pins[task.key] = cpus
+                pins[task.key] = tasks.requested_cpus(host, thread) or cpus
     return pins

@@ -69,8 +69,8 @@ def last_good(tree: Tree, profile: str) -> Plan | None:
 
 
 def remember(host: Host, plan: Plan, machine: Machine) -> None:
-    """IRQs are numbered anew at a boot, so their routes are left out."""
-    lasting = tuple(setting for setting in plan.settings if not isinstance(setting, Route))
+    """IRQs and links are numbered anew at a boot, so their settings are left out."""
+    lasting = tuple(setting for setting in plan.settings if setting.plugin != Route.plugin)
     _save_remembered(host, replace(plan, settings=lasting), _shape(host, machine))
 
 

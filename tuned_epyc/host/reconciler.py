@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 from tuned_epyc.errors import HostError
 from tuned_epyc.host import plans
 from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
-from tuned_epyc.host.drivers.files import BootDriver, KnobDriver, MaskDriver
+from tuned_epyc.host.drivers.boot import BootDriver
 from tuned_epyc.host.drivers.hugepages import HugepageDriver
 from tuned_epyc.host.drivers.irqbalance import IrqbalanceDriver
 from tuned_epyc.host.drivers.irqs import IrqDriver
+from tuned_epyc.host.drivers.knobs import KnobDriver
 from tuned_epyc.host.drivers.kthreads import KernelThreadDriver
+from tuned_epyc.host.drivers.masks import MaskDriver
+from tuned_epyc.host.drivers.nic_queues import NapiDriver, TransmitMapDriver
 from tuned_epyc.host.drivers.slices import SliceDriver
 from tuned_epyc.host.journal import locked
 from tuned_epyc.host.system import Host
 from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
-from tuned_epyc.policy.plan import Plan, Problem, Remark
+from tuned_epyc.policy.plan import Plan, Remark
 from tuned_epyc.policy.settings import Setting
 
 # They apply in this order, and release in reverse. irqbalance stops before IRQs move. Kernel
@@ -27,8 +30,10 @@ DRIVERS: Sequence[type[Driver[Any]]] = (
     KnobDriver,
     HugepageDriver,
     IrqbalanceDriver,
+    NapiDriver,
     KernelThreadDriver,
     IrqDriver,
+    TransmitMapDriver,
     MaskDriver,
     SliceDriver,
     BootDriver,
@@ -44,18 +49,11 @@ class Outcome(NamedTuple):
 def converge(host: Host, previous: Plan, plan: Plan, pending: Pending = EVERYTHING) -> Outcome:
     """Restores what the plan no longer wants, and writes what is new or was disturbed.
 
-    The caller holds the journal's lock. The kernel has it all on return. A reload of systemd is
-    left pending, since it takes longer than all the rest and only makes the changes last.
+    The caller holds the journal's lock.
     """
     if plan.layout != previous.layout:
         pending |= Pending(Cause.CPU_HOTPLUG)
-    context, failures = Context(host, pending), []
-    if pending.needs_reload:
-        try:
-            context.systemd.reload()
-        except HostError as error:
-            context.systemd.needs_reload = True
-            failures.append(Problem.of("tuned-epyc", error))
+    context = Context(host, pending)
     drivers = [kind(context) for kind in DRIVERS]
     before = {setting.key: setting for setting in previous.settings}
     amended: dict[str, Setting] = {}
@@ -67,13 +65,16 @@ def converge(host: Host, previous: Plan, plan: Plan, pending: Pending = EVERYTHI
         settings = own if due and driver.needs_all_settings else due
         amended.update({setting.key: setting for setting in driver.apply(settings)})
     plan = replace(plan, settings=tuple(amended.get(s.key, s) for s in plan.settings))
-    left = Pending(keys=frozenset(context.unfinished), needs_reload=context.systemd.needs_reload)
-    return Outcome(plan.with_failures(*failures), context.notes, left)
+    return Outcome(plan, context.notes, Pending(keys=frozenset(context.unfinished)))
 
 
-def restore(host: Host, keep: Collection[str] = ()) -> list[Remark]:
+def restore(
+    host: Host, keep: Collection[str] = (), *, unless_applied: bool = False
+) -> list[Remark]:
     """Restores all that the plugins not named in keep have changed. Returns what went wrong."""
     with locked(host):
+        if unless_applied and plans.is_applied(host):
+            return []
         context = Context(host)
         if not keep:
             host.remove(plans.APPLIED)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tuned_epyc.errors import HostError
@@ -74,19 +73,32 @@ class Host(Tree):
         command = ["busctl", "--json=short", "get-property", SYSTEMD, path, interface, name]
         return json.loads(_run(command))["data"]
 
-    def call_systemd(self, path: str, interface: str, method: str, *texts: str) -> Any:
-        _run(["busctl", "call", "--", SYSTEMD, path, interface, method, "s" * len(texts), *texts])
+    def call_systemd(
+        self, path: str, interface: str, method: str, signature: str, *arguments: object
+    ) -> Any:
+        return _call_with_busctl(SYSTEMD, path, interface, method, signature, *arguments)
 
     def call_tuned(self, method: str, *arguments: str | int) -> Any:
         signature = "".join("i" if isinstance(argument, int) else "s" for argument in arguments)
-        call = ["busctl", "--json=short", "--auto-start=no", f"--timeout={SECONDS}", "call"]
-        target = ["com.redhat.tuned", "/Tuned", "com.redhat.tuned.control", method, signature]
-        return json.loads(_run([*call, *target, *map(str, arguments)]))["data"][0]
+        target = "com.redhat.tuned", "/Tuned", "com.redhat.tuned.control"
+        return _call_with_busctl(*target, method, signature, *arguments)
 
-    def kernel_is_at_least(self, *version: int) -> bool:
-        """Only for behaviour that no file reveals. Distributions backport."""
-        numbers = re.findall(r"\d+", self.get("/proc/sys/kernel/osrelease"))
-        return tuple(map(int, numbers[:2])) >= version
+
+def _call_with_busctl(*words: object) -> Any:
+    command = ["busctl", "--json=short", "--auto-start=no", "call", "--", *_spelt(words)]
+    answer = _run(command)
+    return json.loads(answer)["data"][0] if answer else None
+
+
+def _spelt(values: Iterable[object]) -> Iterator[str]:
+    """A list is an array to busctl, a tuple a structure, and bytes a variant."""
+    for value in values:
+        if isinstance(value, (bytes, list)):
+            yield from ["ay", str(len(value))] if isinstance(value, bytes) else [str(len(value))]
+        if isinstance(value, (bytes, list, tuple)):
+            yield from _spelt(value)
+        else:
+            yield str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _run(command: list[str], text: str = "") -> str:

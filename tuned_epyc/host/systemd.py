@@ -1,22 +1,19 @@
-"""Run-time changes to systemd's units.
-
-They are files of our own under /run. set-property would overwrite an administrator's drop-in,
-and revert would delete it.
-"""
+"""Asks systemd about its units, and starts and stops them."""
 
 from __future__ import annotations
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.system import SECONDS, SYSTEMD, Host
-from tuned_epyc.machine import cpuset
 
 RUNTIME_UNITS = "/run/systemd/system"
-_DROP_IN = "zz-tuned-epyc.conf"  # The last drop-in wins.
+TUNED_UNIT = "tuned.service"
+# systemd leaves the bus while it executes itself anew, as during an upgrade.
+ABSENCE_SECONDS = 20
 _MANAGER = "/org/freedesktop/systemd1"
 _POLL_SECONDS = 0.005
 
@@ -29,32 +26,34 @@ def kind_of(unit: str) -> str:
 class Systemd:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self.needs_reload = False
         self._asked: dict[str, str] = {}  # The method of each unit's unfinished job.
+        self._waited = 0.0
 
     @property
     def is_running(self) -> bool:
         return self._host.exists(RUNTIME_UNITS)
 
-    def get(self, unit: str, name: str, interface: str = "Unit") -> Any:
-        label = re.sub("[^A-Za-z]", lambda match: f"_{ord(match[0]):02x}", unit)
-        path = f"{_MANAGER}/unit/{label}"
-        return self._host.get_from_systemd(path, f"{SYSTEMD}.{interface}", name)
+    def is_shutting_down(self) -> bool:
+        return bool(self._get(_MANAGER, "Manager", "SystemState") == "stopping")
 
-    def allowed(self, unit: str, kind: str) -> str:
-        """The "cpus" or "mems" that its configuration allows. "" is no limit."""
-        name = "AllowedCPUs" if kind == "cpus" else "AllowedMemoryNodes"
-        return cpuset.pack(cpuset.from_bytes(bytes(self.get(unit, name, kind_of(unit)))))
+    def get(self, unit: str, name: str, interface: str = "Unit") -> Any:
+        """It loads the unit, if that is not loaded yet."""
+        label = re.sub("[^A-Za-z]", lambda match: f"_{ord(match[0]):02x}", unit)
+        return self._get(f"{_MANAGER}/unit/{label}", interface, name)
+
+    def loaded(self, *patterns: str) -> set[str]:
+        """These units are in systemd's memory, so it will not read their files again."""
+        units = self.call("ListUnitsByPatterns", "asas", [], [*patterns]) if patterns else []
+        return {str(name) for name, _, state, *_ in units if state == "loaded"}
 
     def job(self, unit: str) -> str:
         """The path of the job that is waiting or running for it, if any."""
         number, path = self.get(unit, "Job")
         return str(path) if number else ""
 
-    def is_restarting(self, unit: str) -> bool:
-        if not self.is_running or not (job := self.job(unit)):
-            return False
-        return bool(self._host.get_from_systemd(job, f"{SYSTEMD}.Job", "JobType") == "restart")
+    def job_type(self, unit: str) -> str:
+        job = self.job(unit) if self.is_running else ""
+        return str(self._get(job, "Job", "JobType")) if job else ""
 
     def ask_to_start(self, *units: str) -> None:
         self._ask("StartUnit", units)
@@ -71,8 +70,12 @@ class Systemd:
         self._ask("TryRestartUnit", [unit])
         self.wait()
 
+    def reload(self) -> None:
+        """No profile may need this: a reload can cut running containers off their GPUs."""
+        self.call("Reload", "")
+
     def wait(self) -> None:
-        """For all that was asked. Until then, systemd works beside the caller."""
+        """Waits for all that was asked. Until then, systemd works beside the caller."""
         asked, self._asked = self._asked, {}
         deadline = time.monotonic() + SECONDS
         for unit, method in asked.items():
@@ -83,39 +86,37 @@ class Systemd:
             if method == "StartUnit" and self.get(unit, "ActiveState") == "failed":
                 raise HostError(f"{unit} failed to start; see systemctl status {unit}")
 
+    def call(self, method: str, signature: str, *arguments: object) -> Any:
+        words = _MANAGER, f"{SYSTEMD}.Manager", method, signature
+        return self._patiently(lambda: self._host.call_systemd(*words, *arguments))
+
     def _ask(self, method: str, units: Sequence[str], mode: str = "replace") -> None:
         for unit in units:
-            self._call(method, unit, mode)
+            self.call(method, "ss", unit, mode)
             self._asked[unit] = method
 
-    def _call(self, method: str, *texts: str) -> None:
-        self._host.call_systemd(_MANAGER, f"{SYSTEMD}.Manager", method, *texts)
+    def _get(self, path: str, interface: str, name: str) -> Any:
+        words = path, f"{SYSTEMD}.{interface}", name
+        return self._patiently(lambda: self._host.get_from_systemd(*words))
 
-    def has_drop_in(self, unit: str, text: str) -> bool:
-        return self._host.get(_drop_in(unit)) == text
+    def _patiently(self, request: Callable[[], Any]) -> Any:
+        """A request counts as refused once it has failed twice with systemd there."""
+        was_there = False
+        while True:
+            started = time.monotonic()
+            try:
+                return request()
+            except HostError:
+                is_there = self._answers()
+                if (was_there and is_there) or self._waited > ABSENCE_SECONDS:
+                    raise
+                was_there = is_there
+                time.sleep(0 if is_there else 0.1)
+                self._waited += time.monotonic() - started
 
-    def has_loaded_drop_in(self, unit: str) -> bool:
-        return _drop_in(unit) in self.get(unit, "DropInPaths")
-
-    def set_drop_in(self, unit: str, text: str) -> None:
-        self.needs_reload = True
-        self._host.save(_drop_in(unit), text + "\n")
-
-    def remove_drop_in(self, unit: str) -> None:
-        self.needs_reload = True
-        for path in (_drop_in(unit), f"{_drop_in(unit)}.new"):
-            self._host.remove(path)
-        self._host.remove_if_empty(f"{RUNTIME_UNITS}/{unit}.d")
-
-    def reload(self) -> None:
-        self._call("Reload")
-        self.needs_reload = False
-
-    def reload_if_needed(self) -> None:
-        """A reload is slow, so the drivers share one."""
-        if self.needs_reload:
-            self.reload()
-
-
-def _drop_in(unit: str) -> str:
-    return f"{RUNTIME_UNITS}/{unit}.d/{_DROP_IN}"
+    def _answers(self) -> bool:
+        try:
+            self._host.get_from_systemd(_MANAGER, f"{SYSTEMD}.Manager", "Version")
+        except HostError:
+            return False
+        return True

@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.tree import Tree
 
+KTHREADD = 2  # This process starts all the other kernel threads.
 _PF_KTHREAD = 0x00200000
 _PF_NO_SETAFFINITY = 0x04000000
 # IRQ threads follow their IRQ. The latency tracers give up when they are moved.
@@ -57,20 +60,29 @@ def processes_named(tree: Tree, name: str) -> list[int]:
 
 
 def kernel_thread_ids(tree: Tree) -> set[int]:
-    """kthreadd is process 2, and starts all the others."""
     if tree.exists(children := "/proc/2/task/2/children"):
-        return {2, *map(int, tree.get(children).split())}
+        return {KTHREADD, *map(int, tree.get(children).split())}
     return set(tree.numbered("/proc"))
 
 
-def threaded_irqs(tree: Tree) -> set[int]:
-    names = "\n".join(tree.get(f"/proc/{thread}/comm") for thread in kernel_thread_ids(tree))
-    return set(map(int, re.findall(r"(?m)^irq/(\d+)-", names)))
+def kernel_thread_names(tree: Tree) -> dict[int, str]:
+    return {thread: tree.get(f"/proc/{thread}/comm") for thread in sorted(kernel_thread_ids(tree))}
 
 
-def requested_cpus(tree: Tree, thread: int) -> str:
+def napi_threads(tree: Tree, link: str) -> list[Task]:
+    """They come in the order of their NAPI ids. Before Linux 5.17 a name is cut at 15 bytes."""
+    prefix, numbered = f"napi/{link}-", []
+    for thread, name in kernel_thread_names(tree).items():
+        match = re.fullmatch(re.escape(prefix) + r"(\d+)|" + re.escape(prefix[:15]), name)
+        if match and (task := read(tree, thread)):
+            numbered.append((int(match[1] or 0), task))
+    return [task for _, task in sorted(numbered)]
+
+
+def requested_cpus(tree: Tree, thread: int) -> CpuSet:
     """Its affinity with the offline CPUs, which sched_getaffinity leaves out."""
-    return "".join(re.findall(r"Cpus_allowed_list:\s+(\S+)", tree.get(f"/proc/{thread}/status")))
+    status = tree.get(f"/proc/{thread}/status")
+    return cpuset.parse("".join(re.findall(r"Cpus_allowed_list:\s+(\S+)", status)))
 
 
 def movable_kernel_thread(tree: Tree, thread: int) -> Task | None:

@@ -11,6 +11,8 @@ from tuned_epyc.machine.cpuset import CpuSet, pack
 
 _MANAGERS = {
     "machine.slice": "VMs and containers",
+    "qemu.slice": "Proxmox's VMs",
+    "lxc": "Proxmox's containers",
     "kubepods.slice": "Kubernetes pods",
     "kubepods": "Kubernetes pods",
     "system.slice/slurmd.service": "Slurm's jobs",

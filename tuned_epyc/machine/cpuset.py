@@ -80,6 +80,10 @@ def from_bytes(bits: bytes) -> CpuSet:
     return frozenset(n for n in range(8 * len(bits)) if bits[n // 8] >> n % 8 & 1)
 
 
+def to_bytes(cpus: CpuSet) -> bytes:
+    return sum(1 << cpu for cpu in cpus).to_bytes(max(cpus, default=-1) // 8 + 1, "little")
+
+
 def mask(cpus: CpuSet) -> str:
     bits = sum(1 << cpu for cpu in cpus)
     shifts = range(max(cpus, default=0) // 32 * 32, -1, -32)

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from os.path import basename
 
-from tuned_epyc.machine.model import Device, Irq, Machine
-from tuned_epyc.machine.tree import Tree
+from tuned_epyc.machine.cpuset import CpuSet, parse_mask, union
+from tuned_epyc.machine.model import Device, Irq, Link, Machine
+from tuned_epyc.machine.tree import NODE_FOLDER, Tree
 
 PCI_FOLDER = "/sys/bus/pci/devices"
 NET_FOLDER = "/sys/class/net"
@@ -24,6 +25,17 @@ _MSI_INDEX_BITS = 0x7FF
 
 def affinity_file(irq: int) -> str:
     return f"/proc/irq/{irq}/smp_affinity_list"
+
+
+def default_on_node(tree: Tree, irq: int, default: CpuSet) -> CpuSet:
+    """The kernel gives a new IRQ that part of the default mask which is on its node."""
+    node = tree.get(f"/proc/irq/{irq}/node")
+    return default & tree.cpus(f"{NODE_FOLDER}/node{node}/cpulist") or default
+
+
+def transmit_map_files(tree: Tree, link: str) -> list[str]:
+    folder = f"{NET_FOLDER}/{link}/queues"
+    return [f"{folder}/tx-{queue}/xps_cpus" for queue in tree.numbered(folder, "tx-")]
 
 
 def with_devices(machine: Machine, tree: Tree) -> Machine:
@@ -48,6 +60,7 @@ def with_devices(machine: Machine, tree: Tree) -> Machine:
                 idle_irqs=tuple(irq for irq in irqs if not irq.name),
                 epoch=f"{allocation} {_link_marks(tree, own[address])}",
                 allocation=allocation,
+                links=tuple(_links(tree, own[address])),
             )
         )
     platform = defaultdict(list)  # The serial port, ACPI, the IOMMU.
@@ -68,9 +81,11 @@ def _class_entries(tree: Tree) -> tuple[dict[str, list[str]], dict[str, list[str
             entry = f"/sys/class/{kind}/{name}"
             if tree.exists(f"{entry}/partition") or (kind == "drm" and "-" in name):
                 continue
-            if owner := _owner(tree, entry):
+            owner, below = _owner(tree, entry), _owners_below(tree, entry)
+            # On Azure, a synthetic NIC stands for the PCI function that is joined to it.
+            if owner and not (below and owner == name):
                 own[owner].append(entry)
-            for owner in _owners_below(tree, entry):
+            for owner in below:
                 stacked[owner] += filter(None, [name, tree.get(f"{entry}/dm/name")])
     return own, stacked
 
@@ -88,11 +103,14 @@ def _owners_below(tree: Tree, entry: str) -> set[str]:
         lower = (name for name in tree.entries(entry) if name.startswith("lower_"))
         below = [f"{NET_FOLDER}/{name.removeprefix('lower_')}" for name in lower]
     elif "/nvme-subsystem/" in tree.link(entry):
-        below = [f"/sys/class/nvme/{name}" for name in tree.entries(f"{entry}/..")]
+        subsystem = f"{entry}/../.." if tree.exists(f"{entry}/partition") else f"{entry}/.."
+        below = [f"/sys/class/nvme/{name}" for name in tree.entries(subsystem)]
     else:
         below = [f"/sys/class/block/{name}" for name in tree.entries(f"{entry}/slaves")]
     owners = {_owner(tree, lower) for lower in below}
-    return owners.union(*(_owners_below(tree, lower) for lower in below)) - {""}
+    deeper = {lower: _owners_below(tree, lower) for lower in below}
+    stand_ins = {basename(lower) for lower, found in deeper.items() if found}
+    return owners.union(*deeper.values()) - stand_ins - {""}
 
 
 def _claim_irqs(tree: Tree, folder: str, unclaimed: set[int]) -> list[Irq]:
@@ -100,7 +118,11 @@ def _claim_irqs(tree: Tree, folder: str, unclaimed: set[int]) -> list[Irq]:
     numbers = tree.numbered(f"{folder}/msi_irqs")
     if not numbers and tree.link(f"{folder}/driver"):
         line = int(tree.get(f"{folder}/irq") or 0)
-        numbers = [line] if line else []
+        # Firmware writes 255 for no line, and that number may be another device's message.
+        is_line = line not in (0, 255) and "MSI" not in tree.get(
+            f"/sys/kernel/irq/{line}/chip_name"
+        )
+        numbers = [line] if is_line else []
     numbers = [number for number in numbers if number in unclaimed]
     unclaimed.difference_update(numbers)
     return _with_unique_vectors(list(read_irqs(tree, numbers)))
@@ -134,6 +156,13 @@ def has_new_vectors(tree: Tree, device: Device) -> bool:
 def _allocation(tree: Tree, address: str, irqs: Sequence[Irq]) -> int:
     file = tree.stat(f"{PCI_FOLDER}/{address}/msi_irqs/{irqs[0].number}") if irqs else None
     return file.st_ino if file else 0
+
+
+def _links(tree: Tree, entries: list[str]) -> Iterator[Link]:
+    for nic in (entry for entry in entries if entry.startswith(NET_FOLDER)):
+        maps = [parse_mask(tree.get(file)) for file in transmit_map_files(tree, basename(nic))]
+        index, is_threaded = int(tree.get(f"{nic}/ifindex") or 0), tree.get(f"{nic}/threaded")
+        yield Link(basename(nic), index, len(maps), union(maps), is_threaded not in ("", "0"))
 
 
 def _link_marks(tree: Tree, entries: list[str]) -> list[object]:

@@ -50,6 +50,16 @@ class Irq(NamedTuple):
     managed: bool = False
 
 
+class Link(NamedTuple):
+    """A network interface of a device."""
+
+    name: str
+    ifindex: int
+    transmit_queues: int
+    mapped_cpus: CpuSet  # XPS gives these CPUs a transmit queue.
+    is_threaded: bool  # Its NAPIs run in kernel threads.
+
+
 class Device(NamedTuple):
     address: str
     node: int | None
@@ -60,6 +70,7 @@ class Device(NamedTuple):
     idle_irqs: tuple[Irq, ...] = ()  # Without a handler, as while a link is down.
     epoch: str = ""  # Changes when the driver may have set its interrupts up anew.
     allocation: int = 0  # Changes when it has allocated them anew, even with the same numbers.
+    links: tuple[Link, ...] = ()
 
 
 class Domain(NamedTuple):

@@ -46,6 +46,10 @@ def online_cpus(tree: Tree) -> CpuSet:
     )
 
 
+def offline_cpus(tree: Tree) -> CpuSet:
+    return tree.cpus(f"{CPU_FOLDER}/present") - online_cpus(tree)
+
+
 def _cpus(tree: Tree, stem: str) -> CpuSet:
     """Old kernels have only the mask."""
     return tree.cpus(f"{stem}_list") or cpuset.parse_mask(tree.get(f"{stem}_map") or tree.get(stem))

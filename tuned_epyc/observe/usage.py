@@ -11,6 +11,7 @@ from tuned_epyc.host import cgroups
 from tuned_epyc.host.cgroups import Group
 from tuned_epyc.machine.tree import Tree
 
+_PROXMOX = {"qemu.slice": "VM", "lxc": "container"}
 _VM = re.compile(r"machine-qemu\\x2d\d+\\x2d(.+)\.scope")
 _CONTAINER = re.compile(
     r"(docker|libpod|crio|cri-containerd)-([0-9a-f]{12})[0-9a-f]*\.scope|lxc\.payload\.(.+)"
@@ -39,6 +40,8 @@ def _owner(folder: str) -> tuple[str, str, str]:
     """A container may lie inside a user's service, so it outranks the first unit."""
     parts = folder.removeprefix(f"{cgroups.ROOT}/").split("/")
     folders = ["/".join([cgroups.ROOT, *parts[: depth + 1]]) for depth in range(len(parts))]
+    if parts[0] in _PROXMOX and len(parts) > 1:
+        return _PROXMOX[parts[0]], parts[1].removesuffix(".scope"), folders[1]
     for part, own in zip(parts, folders):
         if vm := _VM.fullmatch(part):
             return "VM", vm[1].replace("\\x2d", "-"), own

@@ -25,7 +25,7 @@ def run(text: str) -> str:
             variables.VARIABLES[name].read(name, value)
             return values.clean(value).lower()
         return ""
-    if text not in ("read", "check"):
+    if text not in ("order", "read", "check"):
         raise InputError(f"${{f:epyc_variables:{text[:80]}}}: write read, check or VARIABLE:VALUE")
     # Without these calls, TuneD reads the file itself, and a wrong value still fails verify.
     load, defining = internals.load_in_progress(), internals.variables_being_defined()
@@ -34,7 +34,9 @@ def run(text: str) -> str:
     defined, section = defining
     report = internals.report_of(load.profile)
     try:
-        if name == "read":
+        if name == "order":
+            variables_file.check_order(section)
+        elif name == "read":
             variables_file.substitute(section)
             report.notes += variables_file.check_replaced(load)
         else:

@@ -3,7 +3,7 @@ from tuned_epyc.plugins import checks, functions
 
 class epyc_variables(functions.EpycFunction):  # noqa: N801
     """
-    Serves the epyc-base profile. `read` prepares the variables file, `check` refuses a
+    Serves the epyc-base profile. `order` and `read` prepare the variables file, `check` refuses a
     profile with a wrong variable, and `NAME:VALUE` gives that value unquoted, in lower case.
     """
 

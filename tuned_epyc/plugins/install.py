@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuned_epyc.errors import HostError, InputError, some
-from tuned_epyc.host import journal, plans, reconciler
+from tuned_epyc.host import journal, plans, reconciler, rollback
 from tuned_epyc.host.system import Host
-from tuned_epyc.host.systemd import Systemd
-from tuned_epyc.plugins import locate
+from tuned_epyc.host.systemd import TUNED_UNIT, Systemd
+from tuned_epyc.plugins import locate, unit_files
 
 MANIFEST = "/var/lib/tuned-epyc/installed"
 _VARIABLES = Path("/etc/tuned")
@@ -62,11 +62,13 @@ def copy_files(places: Places, root: Path) -> None:
     new = ((source, path) for source, path in _variables_files() if not _under(root, path).exists())
     for source, path in [*_copies(places, root), *new]:
         Host(str(root)).save(str(path.absolute()), source.read_text())
+    for name, text in unit_files.FILES.items():
+        Host(str(root)).save(name, text)
 
 
 def install(host: Host, places: Places) -> None:
     root = Path(host.path("/"))
-    paths = [path for _, path in _copies(places, root)]
+    paths = [*(path for _, path in _copies(places, root)), *map(Path, unit_files.FILES)]
     earlier = [Path(line) for line in host.get(MANIFEST).splitlines()]
     if not earlier and any(host.exists(str(path)) for path in paths):
         raise InputError("a package has installed tuned-epyc already; remove it, or use it")
@@ -108,6 +110,8 @@ def deactivate(host: Host) -> None:
             commands().save_post_loaded_profile(None)
     if host.exists(journal.STATE_FOLDER) and (failures := reconciler.restore(host)):
         raise HostError(f"{some(failures)}; run tuned-epyc restore again, or reboot")
+    if Systemd(host).is_running and Systemd(host).loaded(rollback.FINISHER):
+        Systemd(host).stop_alone(rollback.FINISHER)
     _remove(host, [Path(plans.REMEMBERED)])
 
 
@@ -127,12 +131,15 @@ def _remove(host: Host, paths: Sequence[Path]) -> None:
         for doomed in (file, *file.parent.glob(f"__pycache__/{file.stem}.*.pyc")):
             doomed.unlink(missing_ok=True)
         for folder in (path.parent / "__pycache__", *path.parents):
-            if "epyc" in str(folder):
+            if "epyc" in str(folder) or folder.name == f"{TUNED_UNIT}.d":
                 host.remove_if_empty(str(folder))
 
 
 def _restart_if_loaded(host: Host) -> None:
-    """A daemon keeps the code that it has imported."""
-    if host.exists(journal.STATE_FOLDER) and Systemd(host).is_running:
-        with contextlib.suppress(HostError):
-            Systemd(host).restart_if_running("tuned.service")
+    """A daemon keeps the code that it has imported, and systemd the unit that it has read."""
+    systemd = Systemd(host)
+    with contextlib.suppress(HostError):
+        if systemd.is_running and systemd.get(TUNED_UNIT, "NeedDaemonReload"):
+            systemd.reload()
+        if systemd.is_running and host.exists(journal.STATE_FOLDER):
+            systemd.restart_if_running(TUNED_UNIT)

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from tuned_epyc.errors import HostError
 
@@ -80,12 +81,24 @@ def with_post_loaded(profile: str | None) -> str:
 def runs_as_daemon() -> bool:
     """With daemon=0, TuneD applies a profile and ends."""
     from tuned import consts
+
+    return bool(_main_config().get_bool(consts.CFG_DAEMON, consts.CFG_DEF_DAEMON))
+
+
+def rolls_back_on_exit() -> bool:
+    from tuned import consts
+
+    # The option came with TuneD 2.21.
+    is_kept = hasattr(consts, "CFG_ROLLBACK") and _main_config().get("rollback") == "not_on_exit"
+    return runs_as_daemon() and not is_kept
+
+
+def _main_config() -> Any:
+    from tuned import consts
     from tuned.utils.global_config import GlobalConfig
 
-    if not os.path.exists(consts.GLOBAL_CONFIG_FILE):
-        return True
-    config = GlobalConfig(consts.GLOBAL_CONFIG_FILE)
-    return bool(config.get_bool(consts.CFG_DAEMON, consts.CFG_DEF_DAEMON))
+    is_there = os.path.exists(consts.GLOBAL_CONFIG_FILE)
+    return GlobalConfig(consts.GLOBAL_CONFIG_FILE if is_there else os.devnull)
 
 
 def command_to_apply_again() -> list[str]:

@@ -11,8 +11,8 @@ from typing import ClassVar
 from tuned import consts
 from tuned.plugins.base import log
 
-from tuned_epyc.errors import EpycError, HostError
-from tuned_epyc.host import plans, reconciler
+from tuned_epyc.errors import EpycError, HostError, InputError
+from tuned_epyc.host import rollback
 from tuned_epyc.host.bus import ConnectedHost
 from tuned_epyc.host.drivers.base import State
 from tuned_epyc.host.keeper import Keeper
@@ -24,7 +24,12 @@ from tuned_epyc.policy.settings import BootArguments
 
 def say(message: object) -> None:
     """The only log level that tuned-adm profile prints."""
-    log.log(consts.LOG_LEVEL_CONSOLE, "tuned-epyc: %s", message)
+    log.log(consts.LOG_LEVEL_CONSOLE, "tuned-epyc: %s", _as_text(message))
+
+
+def _as_text(message: object) -> str:
+    """A link's name need not be UTF-8, and neither the log nor D-Bus takes anything else."""
+    return str(message).encode(errors="backslashreplace").decode()
 
 
 class Session:
@@ -77,10 +82,10 @@ class Session:
         findings, problems = self._keeper.verify() if self._keeper else ([], [])
         problems = list(dict.fromkeys([*problems, *self._problems]))
         for problem in problems:
-            log.error("verify: failed: %s", problem)
+            log.error("verify: failed: %s", _as_text(problem))
         for finding in findings:
             if not finding.passes:
-                log.error("verify: failed: [%s] %s", finding.setting.section, finding)
+                log.error("verify: failed: [%s] %s", finding.setting.section, _as_text(finding))
         # A line for each IRQ would rotate TuneD's log on a large machine.
         if fixed := [finding.setting.label for finding in findings if finding.state is State.FIXED]:
             log.info("verify: the kernel manages %s", ", ".join(fixed))
@@ -89,16 +94,16 @@ class Session:
         )
         return bool(self._keeper) and not problems and all(finding.passes for finding in findings)
 
-    def unapply(self, rollback: bool | int) -> None:
-        handover = successor.Handover()
+    def unapply(self, depth: bool | int) -> None:
         self.close()
-        with self._guard("tell what comes next"):
-            handover = successor.handover(self._host, self._profile_name, rollback)
         with self._guard("roll back"):
-            for failure in reconciler.restore(self._host, handover.kept_plugins):
+            try:
+                kept, is_left = successor.handover(self._host, self._profile_name, depth)
+            except (HostError, InputError):  # Nothing is released on a guess.
+                rollback.finish_later(self._host)
+                return
+            for failure in rollback.run(self._host, kept, is_left=is_left):
                 say(failure)
-            if handover.is_left:
-                plans.forget_tuning(self._host)
 
     def close(self) -> None:
         """Undoes nothing: with daemon=0 it comes straight after apply."""

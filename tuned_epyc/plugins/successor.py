@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tuned_epyc.errors import InputError
 from tuned_epyc.host.system import Host
-from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.host.systemd import TUNED_UNIT, Systemd
 from tuned_epyc.plugins import internals, loader, locate
 from tuned_epyc.policy.planner import POLICIES
 
@@ -21,24 +21,32 @@ class Handover(NamedTuple):
     is_left: bool = False  # The administrator has chosen to do without our plugins.
 
 
-_EVERYTHING = Handover(frozenset(POLICIES))
+KEEP_ALL = Handover(frozenset(POLICIES))
 
 
 def handover(host: Host, profile: str, rollback: bool | int) -> Handover:
+    """Raises HostError if systemd is away, and InputError if the successor does not load."""
     systemd = Systemd(host)
-    if not internals.is_full_rollback(rollback) and systemd.is_running:
-        return _EVERYTHING  # The host is shutting down.
     if (chosen := internals.profile_being_switched_to()) is not None:
-        successor = locate.with_post_loaded(chosen)
-    elif internals.is_turning_off():
-        successor = ""
-    elif internals.is_reloading() or systemd.is_restarting("tuned.service"):
-        successor = locate.saved_profile()
-    else:
-        return Handover()
-    try:
-        used = loader.plugins_used(successor) if successor.split() else frozenset()
-    except InputError:
-        return _EVERYTHING  # TuneD will refuse it, and apply this profile again.
+        try:
+            return handover_to(locate.with_post_loaded(chosen), profile)
+        except InputError:
+            return KEEP_ALL  # TuneD will refuse it, and apply this profile again.
+    if internals.is_turning_off():
+        return Handover(is_left=True)
+    # TuneD asks for a soft rollback at a shutdown, and also when its own systemctl fails.
+    if (
+        not internals.is_full_rollback(rollback)
+        and systemd.is_running
+        and systemd.is_shutting_down()
+    ):
+        return KEEP_ALL
+    if internals.is_reloading() or systemd.job_type(TUNED_UNIT) == "restart":
+        return handover_to(locate.saved_profile(), profile)
+    return Handover()
+
+
+def handover_to(successor: str, profile: str) -> Handover:
+    used = loader.plugins_used(successor) if successor.split() else frozenset()
     # Another profile's stock [sysctl] may set the NUMA knobs, and must find their originals.
     return Handover(used if successor == profile else used - {"epyc_numa"}, is_left=not used)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cache
 
 from tuned_epyc.errors import InputError, some
@@ -30,14 +30,18 @@ def substitute(section: MutableMapping[str, str]) -> None:
     with open(section["include"], "w", encoding="utf-8") as copy:
         for name in section:
             variables.real_name(name, typed=False)
-        names = list(section)
-        if names.index("include") < names.index("_epyc_read"):
-            raise InputError(
-                "a profile before epyc-base has a variables file of its own, and TuneD reads only "
-                "one; choose a parent without one, or give it CPUs with ${f:epyc_cpus:SELECTOR}"
-            )
+        check_order(section)
         if path not in ("", "none"):
             copy.writelines(f"{name}={value}\n" for name, value in _read_file(path).items())
+
+
+def check_order(section: Mapping[str, str]) -> None:
+    names = list(section)
+    if names.index("include") < names.index("_epyc_read"):
+        raise InputError(
+            "a profile before epyc-base has a variables file of its own, and TuneD reads only "
+            "one; choose a parent without one, or give it CPUs with ${f:epyc_cpus:SELECTOR}"
+        )
 
 
 def check_replaced(load: Load) -> Iterator[Remark]:

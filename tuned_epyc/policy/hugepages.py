@@ -18,6 +18,7 @@ from tuned_epyc.policy.settings import Hugepages
 from tuned_epyc.policy.values import Amount, format_size
 
 LEAST_KEPT_FREE = 256 << 20
+_SHIFT = 512 << 20  # The kernel lands on another node at each boot, with its initrd.
 
 
 def _parse_nodes(text: str) -> str | Selector:
@@ -62,7 +63,7 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
         with draft.reporting(options.section):
             for node, amount in _amounts(draft, options).items():
                 with draft.reporting(options.section):
-                    pool = _pool(options, draft.machine.node_by_id[node], amount)
+                    pool = _pool(options, _with_settled_size(draft, node), amount)
                     if (owner := wanted.setdefault(pool.key, pool)) is not pool:
                         raise ConflictError(
                             f"[{owner.section}] sets the {pool.label} too; keep one"
@@ -104,6 +105,15 @@ def _amounts(draft: Draft, options: Options) -> dict[int, Amount]:
     return {node: amount for node, amount in merged.items() if amount and node in usable}
 
 
+def _with_settled_size(draft: Draft, number: int) -> Node:
+    """A node's size shifts a little from boot to boot, and a share of it must not."""
+    node = draft.machine.node_by_id[number]
+    for pool in draft.previous.of(Hugepages):
+        if pool.node == number and node.memory and abs(pool.node_memory - node.memory) <= _SHIFT:
+            return node._replace(memory=pool.node_memory or node.memory)
+    return node
+
+
 def _pool(options: Options, node: Node, amount: Amount) -> Hugepages:
     size = options[SIZE]
     if node.memory is None:
@@ -118,7 +128,7 @@ def _pool(options: Options, node: Node, amount: Amount) -> Hugepages:
         )
     keep_free = kept_free(node.memory, options[KEEP_FREE])
     reason = f"{format_size(asked // size * size)} of the node's {format_size(node.memory)}"
-    return Hugepages(options.section, reason, node.id, size, asked // size, keep_free)
+    return Hugepages(options.section, reason, node.id, size, asked // size, keep_free, node.memory)
 
 
 def _within_headroom(draft: Draft, node: Node, pools: list[Hugepages]) -> list[Hugepages]:

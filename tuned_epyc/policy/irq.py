@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from tuned_epyc.errors import FitError, InputError, WaitingError, counted, quote, some
-from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.cpuset import CpuSet, pack, union
 from tuned_epyc.machine.model import Device, Machine
-from tuned_epyc.policy import selectors, values
+from tuned_epyc.policy import nic_queues, selectors, values
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.selectors import Selector
@@ -19,6 +19,7 @@ from tuned_epyc.policy.settings import Route, SuspendedIrqbalance
 from tuned_epyc.policy.spreading import VECTORS_PER_CPU, Spreader
 
 MAX_PATTERNS = 256
+MAX_QUEUES_A_CPU = 8
 
 # Thousands of routes share a few large sets.
 _is_subset = lru_cache(maxsize=64)(frozenset.issubset)
@@ -48,7 +49,7 @@ def _fits(device: Device, pattern: str) -> bool:
 
 
 def _parse_match(text: str) -> Match:
-    words = re.findall(r"(!?) ?([^ ,!]+)", text)
+    words = re.findall(r"(!?) ?((?:\[[^\] ]{1,64}\]|[^ ,!])+)", text)
     if not 0 < len(words) <= MAX_PATTERNS or any(word.count("*") > 4 for _, word in words):
         raise InputError(f"write 1 to {MAX_PATTERNS} globs, such as eth* !eth0, of up to 4 stars")
     patterns = [(mark, selectors.pci_address(word) or word) for mark, word in words]
@@ -85,7 +86,9 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
                 routing.append(options.section)
     if routing:
         draft.settings.append(SuspendedIrqbalance(routing[0], "it would move the routed IRQs"))
-    draft.settings += _place(draft, routes)
+    routes = _place(draft, routes)
+    draft.settings += routes
+    nic_queues.plan(draft, routes)
 
 
 def _owners(draft: Draft, sections: Sequence[Options]) -> Iterator[tuple[Options, list[Device]]]:
@@ -142,12 +145,15 @@ def _unplaced_routes(draft: Draft, options: Options, devices: list[Device]) -> l
     if isinstance(node, int) and node not in machine.node_by_id:
         raise FitError(f"node: there is no node {node}; there are {some(machine.node_by_id)}")
     targets: dict[int | None, tuple[CpuSet, str]] = {}
+    is_on_housekeeping = options[CPUS] == "auto" and bool(draft.layout.pools)
     routes = []
     for device in devices:
         home = node if isinstance(node, int) else device.node if node == "device" else None
         if home not in targets:
             targets[home] = _target(machine, cpus, home)
         allowed, reason = targets[home]
+        if is_on_housekeeping and node == "device":
+            allowed, reason = _widened_if_crowded(machine, device, cpus, allowed) or targets[home]
         routes += [
             Route(
                 options.section,
@@ -175,6 +181,16 @@ def _target(machine: Machine, cpus: CpuSet, home: int | None) -> tuple[CpuSet, s
             why = "" if nearest.id == home else f", the nearest to node {home}"
             return cpus & nearest.cpus, f"on node {nearest.id}{why}"
     return cpus, "on any node"
+
+
+def _widened_if_crowded(
+    machine: Machine, device: Device, housekeeping: CpuSet, allowed: CpuSet
+) -> tuple[CpuSet, str] | None:
+    """With NPS4 a node may have one core of housekeeping, which cannot serve a large NIC."""
+    if sum(not irq.managed for irq in device.irqs) <= MAX_QUEUES_A_CPU * len(allowed):
+        return None
+    wider = housekeeping & union(package for package in machine.packages if package & allowed)
+    return (wider, "on its socket: its node has too few CPUs") if wider != allowed else None
 
 
 def _place(draft: Draft, routes: list[Route]) -> list[Route]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tuned_epyc.errors import ConflictError
+from tuned_epyc.errors import ConflictError, InputError
 from tuned_epyc.policy import values
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.settings import Knob
+
+_AUTO = "auto"
 
 
 class _Row(NamedTuple):
@@ -39,7 +41,16 @@ def _scan(name: str, text: str) -> _Row:
     return _Row(Option(name, parse, "", text), paths)
 
 
-BALANCING = _switch("balancing", "move pages and tasks towards each other")
+def _switch_or_auto(text: str) -> bool | str:
+    try:
+        return _AUTO if text.lower() == _AUTO else values.switch(text)
+    except InputError:
+        raise InputError("write on, off, or auto for on where the kernel has it") from None
+
+
+BALANCING: Option[bool | str] = Option(
+    "balancing", _switch_or_auto, "", "on, off or auto: move pages and tasks towards each other"
+)
 ZONE_RECLAIM = _switch("zone_reclaim", "reclaim on the local node before using another")
 KSM = _switch("ksm", "merge equal pages; off unmerges nothing")
 
@@ -87,7 +98,9 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
 def _knob(section: str, row: _Row, value: object, nodes: int) -> Knob:
     optional = (value is False and row.is_off_if_absent) or (row.needs_numa and nodes == 1)
     said = written = str(value)
-    if isinstance(value, bool):
+    if value == _AUTO:  # A PREEMPT_RT kernel has no balancing.
+        written, optional = "1", True
+    elif isinstance(value, bool):
         said, written = ("on", "1") if value else ("off", "0")
     reason = f"{row.option.name}={said}"
     return Knob(section, reason, row.label, row.paths, written, row.foreign_bits, optional)

@@ -178,9 +178,26 @@ def _make_slices(draft: Draft, options: Options) -> None:
         draft.settings.append(
             Slice(section, reason, pool_slice(name), cpus, bound.get(name, NO_CPUS))
         )
+    _note_manager_affinity(draft, section)
     if layout.isolation == "confine":
         label = "processes outside the pools"
         draft.settings.append(Confinement(section, "isolation=confine", label, layout.housekeeping))
+
+
+def _note_manager_affinity(draft: Draft, section: str) -> None:
+    """Under steer, the leftover pool alone may never be used. Verify tells if it is."""
+    inherited, layout = draft.facts.manager_cpus, draft.layout
+    if not inherited or (layout.isolation == "steer" and [*layout.pools] == [LEFTOVER_POOL]):
+        return
+    source = f"system.conf has CPUAffinity={pack(inherited)}"
+    if not draft.facts.keeps_pins:
+        message = "before Linux 6.2 a service that starts while a pool runs does not inherit it"
+        draft.note(section, f"{source}, but {message}; give such services a CPUAffinity= line")
+        return
+    for name, cpus in layout.pools.items():
+        if cpus & inherited and not cpus <= inherited:
+            message = f"so services in pool {name} get only CPUs {pack(cpus & inherited)}"
+            draft.note(section, f"{source}, {message}; take the pool's CPUs out of that line")
 
 
 def _memory_nodes(draft: Draft, pool: str) -> CpuSet:

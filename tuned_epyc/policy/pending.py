@@ -12,6 +12,8 @@ class Cause(enum.Flag):
     CPU_HOTPLUG = enum.auto()
     NEW_KERNEL_THREAD = enum.auto()
     IRQBALANCE_START = enum.auto()
+    CPUSET_CHANGE = enum.auto()  # The partition broke, or the cpuset controller went on or off.
+    NEW_PIN = enum.auto()  # It matters only on a kernel that erases pins.
     RECHECK = enum.auto()  # Nothing is known to be disturbed, but the plan may differ now.
 
 
@@ -20,7 +22,6 @@ class Pending:
     causes: Cause = Cause.NONE
     devices: frozenset[str] = frozenset()  # The addresses of those that were reset.
     keys: frozenset[str] = frozenset()  # These settings need another round.
-    needs_reload: bool = False  # systemd has yet to read our drop-ins.
 
     def __bool__(self) -> bool:
         return self != Pending()
@@ -30,7 +31,6 @@ class Pending:
             self.causes | other.causes,
             self.devices | other.devices,
             self.keys | other.keys,
-            self.needs_reload or other.needs_reload,
         )
 
 

@@ -144,6 +144,8 @@ class Facts:
     has_slices: bool = True
     has_per_node_boot_pages: bool = True
     has_nohz_full: bool = True
+    keeps_pins: bool = True
+    manager_cpus: CpuSet = NO_CPUS  # The CPUAffinity= of system.conf, if it has one.
     busy_slices: frozenset[str] = frozenset()  # The pools' slices that work is running in.
     # By node: the bytes that are available, plus those that are in hugepages already.
     page_room: Mapping[int, int] = field(default_factory=dict)

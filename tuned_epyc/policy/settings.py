@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.cpuset import CpuSet, pack, parse
 from tuned_epyc.policy.pending import Cause, Pending
 from tuned_epyc.policy.values import format_size
 
@@ -51,7 +51,9 @@ class Setting:
         return ()
 
     def is_disturbed(self, pending: Pending) -> bool:
-        return self.key in pending.keys or bool(pending.causes & (self.disturbed_by | Cause.APPLY))
+        """A setting that has a device is also disturbed by a reset of that device."""
+        is_named = self.key in pending.keys or getattr(self, "device", None) in pending.devices
+        return is_named or bool(pending.causes & (self.disturbed_by | Cause.APPLY))
 
     def differs_from(self, before: Setting | None) -> bool:
         return self != before
@@ -97,6 +99,7 @@ class Hugepages(Setting):
     size: int
     count: int
     keep_free: int
+    node_memory: int = 0  # A share was taken of this size.
 
     @property
     def label(self) -> str:
@@ -157,11 +160,55 @@ class Route(Setting):
     def key_of(device: str, vector: str) -> str:
         return f"{device} {vector}"
 
-    def is_disturbed(self, pending: Pending) -> bool:
-        return self.device in pending.devices or super().is_disturbed(pending)
-
     def differs_from(self, before: Setting | None) -> bool:
         return not isinstance(before, Route) or (self.irq, self.cpus) != (before.irq, before.cpus)
+
+
+@dataclass(frozen=True)
+class TransmitMaps(Setting):
+    """Each transmit queue of a link serves these CPUs."""
+
+    plugin = "epyc_irq"
+    disturbed_by = Cause.CPU_HOTPLUG
+    device: str
+    link: str
+    ifindex: int
+    maps: tuple[str, ...]
+
+    @property
+    def label(self) -> str:
+        return f"XPS maps of {self.link}"
+
+    @property
+    def wanted(self) -> str:
+        return f"{len(self.maps)} beside their IRQs"
+
+    @property
+    def key(self) -> str:
+        return f"xps {self.ifindex} {len(self.maps)}"
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (f"/sys/class/net/{self.link}/queues/tx-0/xps_cpus",)
+
+
+@dataclass(frozen=True)
+class NapiThreads(Setting):
+    """The NAPI threads of a link run on the CPUs of its receive queues' IRQs."""
+
+    plugin = "epyc_irq"
+    disturbed_by = Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE | Cause.NEW_KERNEL_THREAD
+    device: str
+    link: str
+    queues: tuple[str, ...]
+
+    @property
+    def label(self) -> str:
+        return f"NAPI threads of {self.link}"
+
+    @property
+    def wanted(self) -> str:
+        return pack(parse(",".join(self.queues)))
 
 
 @dataclass(frozen=True)
@@ -213,14 +260,15 @@ class CpuMask(CpuSetting):
 class KernelThreads(CpuSetting):
     """Every kernel thread that can be moved runs within these CPUs."""
 
-    disturbed_by = Cause.CPU_HOTPLUG | Cause.NEW_KERNEL_THREAD
+    disturbed_by = Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE | Cause.NEW_KERNEL_THREAD
+    except_napi_of: tuple[str, ...] = ()  # The threads of these links follow their IRQs instead.
 
 
 @dataclass(frozen=True)
 class Slice(CpuSetting):
     """The systemd slice of this name has exactly these CPUs, and these nodes if any are given."""
 
-    disturbed_by = Cause.CPU_HOTPLUG
+    disturbed_by = Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE | Cause.NEW_PIN
     nodes: CpuSet
 
     @property
@@ -232,7 +280,7 @@ class Slice(CpuSetting):
 class Confinement(CpuSetting):
     """Every process outside the pools runs within these CPUs."""
 
-    disturbed_by = Cause.CPU_HOTPLUG
+    disturbed_by = Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def main(arguments: Namespace) -> int:
         if arguments.json:
             text.print_json({**report.document(NO_PLAN, []), "profile": None, "ok": False})
         if host.exists(journal.JOURNAL):
-            raise HostError("an apply or a rollback did not finish; run tuned-epyc restore")
+            raise HostError("an apply or a rollback has not finished; tuned-epyc restore says why")
         raise InactiveError
     # First, since the daemon handles the events that have arrived before it answers.
     said = verdict.ask(host, active.profile)

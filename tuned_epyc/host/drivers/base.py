@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from tuned_epyc.errors import HostError
+from tuned_epyc.errors import HostError, WaitingError
 from tuned_epyc.host.journal import Journal, JournalError, JournalPart
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet
-from tuned_epyc.machine.sysfs import online_cpus
+from tuned_epyc.machine.sysfs import offline_cpus, online_cpus
 from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
 from tuned_epyc.policy.plan import Remark
 from tuned_epyc.policy.settings import Setting
@@ -69,6 +69,11 @@ class Context:
     def online(self) -> CpuSet:
         return online_cpus(self.host)
 
+    def wait_for_offline(self, lacking: CpuSet) -> None:
+        """Some kernel interfaces drop the CPUs that are offline from what is written."""
+        if offline := cpuset.pack(lacking & offline_cpus(self.host)):
+            raise WaitingError(f"CPUs {offline} are offline", offline)
+
     def restorable(self, original: str) -> CpuSet:
         """The kernel refuses an affinity with no online CPU."""
         cpus = cpuset.parse(original)
@@ -93,7 +98,10 @@ class Driver(Generic[S]):
         raise NotImplementedError
 
     def restore(self, key: str, original: Any) -> None:
-        """Must be safe to repeat, and safe when the write never happened."""
+        """Must be safe to repeat, and safe when the write never happened.
+
+        WaitingError says that the rest must wait, and keeps the original in the journal.
+        """
         raise NotImplementedError
 
     def check(self, setting: S) -> Finding:
@@ -104,7 +112,7 @@ class Driver(Generic[S]):
         """Restores what the journal holds and these settings do not need."""
         restored = []
         for key, original in self.stale(kept).items():
-            with self.attempt("rollback", f"restore {key}"):
+            with self.attempt("rollback", f"restore {key}"), suppress(WaitingError):
                 self.restore(key, original)
                 restored.append(key)
         self.journal.forget(restored)

@@ -55,7 +55,7 @@ class HugepageDriver(ValueDriver[Hugepages]):
             return
         self.context.unfinished.append(setting.key)
         if not self.context.is_update:
-            self.note(setting.section, f"{self._progress(setting)} so far; reserving goes on")
+            self.note(setting.section, f"{self._progress(setting)} so far")
 
     def _has_time(self) -> bool:
         """A round lasts until it gains a page or gives up: one compaction can outlast it."""

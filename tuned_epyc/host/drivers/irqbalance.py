@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tuned_epyc.host import tasks
+from tuned_epyc.host import tasks, unit_limits
 from tuned_epyc.host.drivers.base import Driver, Finding
 from tuned_epyc.host.systemd import RUNTIME_UNITS
 from tuned_epyc.machine.tree import Tree
@@ -53,8 +53,9 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
         if "had_file" in original:  # Journal format 1: it was masked as well.
             if not original["had_file"] and self.host.link(_MASK) == "/dev/null":
                 self.host.remove(_MASK)
-            systemd.remove_drop_in(UNIT)
-            systemd.reload()
+            unit_limits.remove_drop_in(self.host, UNIT)
+            if systemd.get(UNIT, "LoadState") == "masked" or systemd.get(UNIT, "NeedDaemonReload"):
+                systemd.reload()
         if original["running"] and systemd.get(UNIT, "LoadState") == "loaded":
             systemd.ask_to_start(UNIT)
             systemd.wait()

@@ -10,13 +10,13 @@ from functools import cached_property
 from typing import Any
 
 from tuned_epyc.errors import HostError
+from tuned_epyc.host import cgroups, irq_threads
 from tuned_epyc.host.drivers.base import Context, Finding, State, ValueDriver
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack
-from tuned_epyc.machine.devices import PLATFORM, affinity_file, read_irqs
+from tuned_epyc.machine.devices import PLATFORM, affinity_file, default_on_node, read_irqs
 from tuned_epyc.machine.model import Irq
 from tuned_epyc.machine.source import read_machine
-from tuned_epyc.machine.tree import NODE_FOLDER
 from tuned_epyc.policy.partition import DEFAULT_IRQ_MASK
 from tuned_epyc.policy.settings import Route
 
@@ -52,9 +52,7 @@ class IrqDriver(ValueDriver[Route]):
 
     def _resolve(self, original: str, irq: int) -> CpuSet:
         if original == _LOCAL_DEFAULT:
-            node = self.host.get(f"/proc/irq/{irq}/node")
-            local = self.host.cpus(f"{NODE_FOLDER}/node{node}/cpulist")
-            return self._default & local or self._default
+            return default_on_node(self.host, irq, self._default)
         return self._default if original == _DEFAULT else self.context.restorable(original)
 
     def write(self, setting: Route) -> Route:
@@ -63,12 +61,14 @@ class IrqDriver(ValueDriver[Route]):
             if self._requested(route.irq) != route.cpus:
                 route = self._write_where_it_fits(route)
             elif route.pending_at >= 0:
+                irq_threads.bring_along(self.host, route.irq, self._threads.get(route.irq, ()))
                 return route
         except OSError as error:
             if not self._is_fixed(route.irq, error):
                 raise
             return replace(route, managed=True)
-        return replace(route, pending_at=self._count(route.irq) if self._strays(route) else -1)
+        irq_threads.bring_along(self.host, route.irq, self._threads.get(route.irq, ()))
+        return replace(route, pending_at=self._count(route.irq) if self._is_moving(route) else -1)
 
     def stale(self, kept: Sequence[Route]) -> dict[str, Any]:
         """While we route, an IRQ whose link is down keeps its place and its original."""
@@ -83,6 +83,7 @@ class IrqDriver(ValueDriver[Route]):
         try:
             if self._requested(irq.number) != cpus:
                 self._set(irq.number, cpus)
+                irq_threads.bring_along(self.host, irq.number, self._threads.get(irq.number, ()))
             # A move that was still waiting when the link went down outlives any write.
             if not irq.name and self._requested(irq.number) != cpus:
                 raise HostError("its link is down; bring it up, and run tuned-epyc restore")
@@ -92,14 +93,24 @@ class IrqDriver(ValueDriver[Route]):
 
     def check(self, setting: Route) -> Finding:
         actual = self._requested(setting.irq)
+        threads = irq_threads.cpus_of(self.host, self._threads.get(setting.irq, ()))
         if setting.managed:
-            return Finding(setting, State.FIXED, pack(actual), "the kernel manages its affinity")
+            cause = "the kernel manages its affinity"
+            if threads and threads.isdisjoint(actual):
+                cause += f"; its thread is on CPUs {pack(threads)}, and cannot be put beside it"
+            return Finding(setting, State.FIXED, pack(actual), cause)
         if actual & self.context.online != setting.cpus & self.context.online:
             return Finding.of(setting, False, pack(actual))
-        strays = self._strays(setting)
-        if strays and self._count(setting.irq) > max(setting.pending_at, 0) + _INTERRUPTS_TO_MOVE:
+        outside = self._delivered_outside(setting)
+        if not outside and threads <= setting.cpus:
+            return Finding(setting, State.OK, pack(actual))
+        has_had_time = self._count(setting.irq) > max(setting.pending_at, 0) + _INTERRUPTS_TO_MOVE
+        # Only the kernel can put a thread into a partition, and it waits for an interrupt.
+        if not threads <= setting.cpus and (has_had_time or setting.cpus & self._reachable):
+            return Finding.of(setting, False, pack(threads), "its thread may run on those CPUs")
+        if outside and has_had_time:
             cause = f"the kernel delivers it outside {pack(actual)}, which may have no free vector"
-            return Finding.of(setting, False, pack(strays), cause)
+            return Finding.of(setting, False, pack(outside), cause)
         return Finding(setting, State.OK, pack(actual))
 
     def _write_where_it_fits(self, route: Route) -> Route:
@@ -141,13 +152,26 @@ class IrqDriver(ValueDriver[Route]):
     def _requested(self, irq: int) -> CpuSet:
         return cpuset.parse(self.host.read(affinity_file(irq)))
 
-    def _strays(self, route: Route) -> CpuSet:
+    def _is_moving(self, route: Route) -> bool:
+        is_threaded_in_a_partition = route.irq in self._threads and not route.cpus & self._reachable
+        return is_threaded_in_a_partition or bool(self._delivered_outside(route))
+
+    def _delivered_outside(self, route: Route) -> CpuSet:
         return self.host.cpus(f"/proc/irq/{route.irq}/effective_affinity_list") - route.cpus
 
     def _count(self, irq: int) -> int:
         """On a very large machine the file is cut off at one page."""
         counts = self.host.get(f"/sys/kernel/irq/{irq}/per_cpu_count")
         return sum(map(int, counts.replace(",", " ").split()))
+
+    @cached_property
+    def _threads(self) -> dict[int, list[int]]:
+        return irq_threads.by_irq(self.host)
+
+    @cached_property
+    def _reachable(self) -> CpuSet:
+        """A kernel thread can be put on these CPUs."""
+        return self.host.cpus(f"{cgroups.ROOT}/cpuset.cpus.effective") or self.context.online
 
     @cached_property
     def _default(self) -> CpuSet:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 from tuned_epyc.errors import some
 from tuned_epyc.host import tasks
@@ -21,45 +22,38 @@ class KernelThreadDriver(Driver[KernelThreads]):
     handles = (KernelThreads,)
 
     def apply(self, settings: Sequence[KernelThreads]) -> list[KernelThreads]:
+        moves_all = self.context.causes & (Cause.APPLY | Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE)
         for setting in settings:
-            # One reading can skip a thread while others end.
-            ids = tasks.kernel_thread_ids(self.host) | tasks.kernel_thread_ids(self.host)
-            self._move(setting, ids)
+            threads, known = dict(self._threads(setting.except_napi_of)), self.originals
+            living = {key: cpus for key, cpus in known.items() if tasks.find(self.host, key)}
+            self.journal.replace({**self._newcomers(threads), **living})
+            for task, actual in threads.items():
+                # What belongs to one node, such as kswapd, stays on that node where it can.
+                wanted = cpuset.parse(self.originals[task.key]) & setting.cpus & self.context.online
+                wanted = wanted or setting.cpus
+                if (moves_all or task.key not in known) and actual != wanted & self.context.online:
+                    with self.attempt(setting.section, f"move {task}"):
+                        self._set(task, wanted)
         return []
 
-    def _move(self, setting: KernelThreads, ids: Iterable[int]) -> None:
-        threads = dict(self._threads(ids))
-        living = {key: cpus for key, cpus in self.originals.items() if tasks.find(self.host, key)}
-        found = {
-            task.key: tasks.requested_cpus(self.host, task.id) or pack(cpus)
-            for task, cpus in threads.items()
-            if task.key not in living
-        }
-        self.journal.replace({**found, **living})
-        is_only_for_newborns = not self.context.causes & (Cause.APPLY | Cause.CPU_HOTPLUG)
-        for task, actual in threads.items():
-            if is_only_for_newborns and task.key in living:
-                continue
-            # What belongs to one node, such as kswapd, stays on that node where it can.
-            wanted = cpuset.parse(self.originals[task.key]) & setting.cpus & self.context.online
-            wanted = wanted or setting.cpus
-            if actual != wanted & self.context.online:
-                with self.attempt(setting.section, f"move {task}"):
-                    self._set(task, wanted)
-
     def release(self, kept: Sequence[KernelThreads]) -> None:
-        if not kept:
-            super().release(kept)
+        if kept or not self.originals:
+            return
+        # These were born since the daemon last looked.
+        if self._parent_original:
+            self.journal.remember(self._newcomers(dict(self._threads(()))), must_save=False)
+        super().release(kept)
 
     def restore(self, key: str, original: str) -> None:
         if task := tasks.find(self.host, key):
             self._set(task, self.context.restorable(original))
+            lacking = cpuset.parse(original) - tasks.requested_cpus(self.host, task.id)
+            self.context.wait_for_offline(lacking)
 
     def check(self, setting: KernelThreads) -> Finding:
-        threads = self._threads(tasks.kernel_thread_ids(self.host))
         outside = {
             task: cpus
-            for task, cpus in threads
+            for task, cpus in self._threads(setting.except_napi_of)
             if not cpus <= setting.cpus and not self._is_newborn(task, cpus)
         }
         cause = f"{some(outside)} may run outside housekeeping"
@@ -67,15 +61,42 @@ class KernelThreadDriver(Driver[KernelThreads]):
             setting, not outside, pack(union(outside.values()) or setting.cpus), cause
         )
 
+    def _newcomers(self, threads: Mapping[Task, CpuSet]) -> dict[str, str]:
+        """Gives the original of each thread that the journal lacks.
+
+        From Linux 6.2 on, a new thread inherits our steering from kthreadd. Without that, it would
+        have had kthreadd's original CPUs, or all those of its node.
+        """
+        unsteered: dict[CpuSet, str] = {}
+        if original := self._parent_original:
+            steered = frozenset(self.host.affinity(tasks.KTHREADD))
+            unsteered = {steered & n: pack(cpuset.parse(original) & n or n) for n in self._nodes}
+            unsteered[steered] = original
+        return {
+            task.key: unsteered.get(cpus) or pack(tasks.requested_cpus(self.host, task.id) or cpus)
+            for task, cpus in threads.items()
+            if task.key not in self.originals
+        }
+
+    @property
+    def _parent_original(self) -> str:
+        parent = tasks.read(self.host, tasks.KTHREADD)
+        return str(self.originals.get(parent.key, "")) if parent else ""
+
     def _is_newborn(self, task: Task, cpus: CpuSet) -> bool:
         """The kernel starts a thread on every CPU, or on a whole node, until the daemon's poll."""
-        if not self.originals or task.key in self.originals:
-            return False
-        nodes = self.host.numbered(NODE_FOLDER, "node")
-        defaults = (self.host.cpus(f"{NODE_FOLDER}/node{node}/cpulist") for node in nodes)
-        return cpus == self.context.online or cpus in defaults
+        is_new = bool(self.originals) and task.key not in self.originals
+        return is_new and (cpus == self.context.online or cpus in self._nodes)
 
-    def _threads(self, ids: Iterable[int]) -> Iterator[tuple[Task, CpuSet]]:
+    @cached_property
+    def _nodes(self) -> list[CpuSet]:
+        nodes = self.host.numbered(NODE_FOLDER, "node")
+        return [self.host.cpus(f"{NODE_FOLDER}/node{node}/cpulist") for node in nodes]
+
+    def _threads(self, except_napi_of: Sequence[str]) -> Iterator[tuple[Task, CpuSet]]:
+        # One reading can skip a thread while others end.
+        ids = tasks.kernel_thread_ids(self.host) | tasks.kernel_thread_ids(self.host)
+        ids -= {task.id for link in except_napi_of for task in tasks.napi_threads(self.host, link)}
         for thread in sorted(ids):
             if task := tasks.movable_kernel_thread(self.host, thread):
                 with contextlib.suppress(ProcessLookupError):

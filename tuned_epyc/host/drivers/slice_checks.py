@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterator, Mapping
 from itertools import islice
 
 from tuned_epyc.errors import some
-from tuned_epyc.host import cpuset_partition, tenants
+from tuned_epyc.host import cgroups, config_files, cpuset_partition, tasks, tenants, unit_limits
 from tuned_epyc.host.cgroups import folder_of
 from tuned_epyc.host.drivers.base import Context, Finding
 from tuned_epyc.host.system import Host
+from tuned_epyc.host.unit_limits import Limit
 from tuned_epyc.machine.cpuset import CpuSet, pack
-from tuned_epyc.policy.settings import CpuSetting, Slice
+from tuned_epyc.policy.settings import CpuSetting, Slice, is_pool_slice
 
 _MOST_INTRUDERS = 1000
 
 
 def check_slice(context: Context, setting: Slice) -> Finding:
     host, folder = context.host, folder_of(setting.name)
+    if not unit_limits.has_drop_in(host, setting.name, Limit(setting.cpus, setting.nodes)):
+        if not host.exists(f"{folder}/cpuset.cpus"):
+            return Finding.of(setting, False, "absent", "it has no drop-in under /run")
+        cpus = host.cpus(f"{folder}/cpuset.cpus")
+        return Finding.of(setting, False, pack(cpus) or "all", "its drop-in under /run differs")
+    if not host.exists(folder):
+        return _check_idle_slice(context, setting)
     if not host.exists(f"{folder}/cpuset.cpus"):
-        return Finding.of(setting, False, "absent", "it is not running, or has no cpuset")
+        return Finding.of(setting, False, "all", "it has no cpuset")
     asked, cpus, nodes = (
         host.cpus(f"{folder}/cpuset.{name}")
         for name in ("cpus", "cpus.effective", "mems.effective")
@@ -30,7 +39,40 @@ def check_slice(context: Context, setting: Slice) -> Finding:
         return Finding.of(setting, False, pack(cpus), "the kernel gives it other CPUs")
     if setting.nodes and nodes != setting.nodes:
         return Finding.of(setting, False, f"memory of nodes {pack(nodes)}", "it is not bound")
+    if is_pool_slice(setting.name) and (narrowed := _narrowed_by_manager(context, folder, cpus)):
+        return Finding.of(setting, False, *narrowed)
     return Finding.of(setting, True, setting.wanted)
+
+
+def _check_idle_slice(context: Context, setting: Slice) -> Finding:
+    """systemd reads the drop-in when the slice is first used, unless it has loaded it before."""
+    if context.systemd.loaded(setting.name):
+        cpus = unit_limits.configured(context.systemd, setting.name)
+        if cpus != setting.cpus:
+            return Finding.of(setting, False, pack(cpus) or "all", "its AllowedCPUs= was changed")
+    return Finding.of(setting, True, setting.wanted)
+
+
+def _narrowed_by_manager(context: Context, folder: str, cpus: CpuSet) -> tuple[str, str] | None:
+    """Gives what a service has of its pool, and why, if it inherited systemd's own affinity."""
+    host = context.host
+    inherited = cpus & (config_files.manager_affinity(host) or tasks.requested_cpus(host, 1))
+    if not inherited or inherited == cpus:
+        return None
+    services = {
+        name
+        for group in cgroups.walk(host, start=folder)
+        if any(own == inherited for _, own in cgroups.affinities(host, group))
+        for name in re.findall(r"[^/]+\.service", group.folder)[:1]
+    }
+    names = [
+        n for n in sorted(services) if not any(context.systemd.get(n, "CPUAffinity", "Service"))
+    ]
+    cause = (
+        f"{some(names)} inherited the CPUAffinity= of system.conf; take the pool's CPUs out of "
+        f"that line, or give the service CPUAffinity={pack(cpus)}"
+    )
+    return (pack(inherited), cause) if names else None
 
 
 def check_confinement(

@@ -1,24 +1,25 @@
-"""The pools' slices, and the confinement of everything else.
+"""Sets up the pools' slices, and confines everything else.
 
-Confinement has two layers. AllowedCPUs= on each other top-level slice works on every kernel.
-A cpuset partition, where the kernel's is safe, also holds new slices and the root cgroup.
+A slice that nobody uses is only a drop-in, since loading it turns the cpuset controller on for
+the whole host. A cpuset partition does the confining. Where the kernel's is unsafe or invalid,
+each other top-level slice gets an AllowedCPUs= instead.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
-from tuned_epyc.errors import HostError, some
-from tuned_epyc.host import cgroups, cpuset_partition, pins, tenants
+from tuned_epyc.errors import some
+from tuned_epyc.host import cgroups, cpuset_partition, cpusets, kernel, pins, tenants, unit_limits
 from tuned_epyc.host.cgroups import POOLS, folder_of
 from tuned_epyc.host.drivers.base import Context, Driver, Finding
 from tuned_epyc.host.drivers.slice_checks import check_confinement, check_slice
-from tuned_epyc.host.systemd import kind_of
+from tuned_epyc.host.unit_limits import Limit
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
-from tuned_epyc.machine.tree import CPU_FOLDER, NODE_FOLDER
+from tuned_epyc.machine.sysfs import offline_cpus
+from tuned_epyc.machine.tree import CPU_FOLDER
+from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.plan import LEFTOVER_POOL
 from tuned_epyc.policy.settings import (
     POOLS_SLICE,
@@ -31,18 +32,7 @@ from tuned_epyc.policy.settings import (
 
 # These get their limit even before they exist.
 _USUAL_UNITS = ("init.scope", "system.slice", "user.slice", "machine.slice")
-
-
-class _Limit(NamedTuple):
-    cpus: CpuSet
-    nodes: CpuSet = NO_CPUS
-
-    def drop_in(self, unit: str) -> str:
-        """An empty assignment clears what earlier files allowed."""
-        lines = [f"[{kind_of(unit)}]"]
-        for name, numbers in (("AllowedCPUs", self.cpus), ("AllowedMemoryNodes", self.nodes)):
-            lines += [f"{name}=", f"{name}={pack(numbers)}"] if numbers else []
-        return "\n".join(lines)
+_ERASERS = Cause.APPLY | Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE
 
 
 def _is_ours(unit: str) -> bool:
@@ -50,88 +40,100 @@ def _is_ours(unit: str) -> bool:
 
 
 class SliceDriver(Driver[CpuSetting]):
-    """The journal has our slices, and the CPUs that each other unit was allowed before."""
+    """The journal has the CPUs that each other unit was allowed before, and our slices.
+
+    With epyc.slice it has every CPU that has been online meanwhile.
+    """
 
     name = "slices"
     handles = (Slice, Confinement)
-    other_parts = (pins.JOURNAL_PART,)
+    other_parts = (pins.JOURNAL_PART, unit_limits.JOURNAL_PART)
     needs_all_settings = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._systemd = context.systemd
         self._pins = context.journal_of(self, pins.JOURNAL_PART)
+        self._files = context.journal_of(self, unit_limits.JOURNAL_PART)
 
     def apply(self, settings: Sequence[CpuSetting]) -> list[CpuSetting]:
         if settings:
+            may_be_erased = bool(self.context.causes & _ERASERS)
             with self.attempt(settings[0].section, "set up the pools"):
-                self._converge(settings)
+                self._journal_pools(settings)
+                with pins.kept(self.host, self._pins, may_be_erased=may_be_erased):
+                    if self.context.causes != Cause.NEW_PIN:
+                        self._converge(settings)
         return []
 
+    def _journal_pools(self, settings: Sequence[CpuSetting]) -> None:
+        pools = dict.fromkeys(setting.name for setting in settings if isinstance(setting, Slice))
+        online = {"online": pack(self._once_online | self.context.online)}
+        self.journal.replace({**pools, **self.originals, POOLS_SLICE: online})
+
+    @property
+    def _once_online(self) -> CpuSet:
+        return cpuset.parse((self.originals.get(POOLS_SLICE) or {}).get("online", ""))
+
     def _converge(self, settings: Sequence[CpuSetting]) -> None:
-        systemd, confinement = self.context.systemd, _confinement(settings)
-        limits = {s.name: _Limit(s.cpus, s.nodes) for s in settings if isinstance(s, Slice)}
-        pools = list(limits)
-        others = self._other_units() if confinement else []
-        new = {
-            unit: {"cpus": systemd.allowed(unit, "cpus")}
-            for unit in others
-            if unit not in self.originals
-        }
-        self.journal.remember({**dict.fromkeys(pools), **new})
-        if confinement:
-            limits.update({unit: self._outside_limit(unit, confinement) for unit in others})
-        outdated = [
-            u for u, limit in limits.items() if not systemd.has_drop_in(u, limit.drop_in(u))
-        ]
-        holds = not outdated and all(self.check(setting).passes for setting in settings)
-        if holds and not self._pins.originals:
+        limits = {s.name: Limit(s.cpus, s.nodes) for s in settings if isinstance(s, Slice)}
+        confinement = _confinement(settings)
+        if not self._files.originals and all(self._holds(setting) for setting in settings):
             return
-        # The look at every thread can overlap systemd's work, unless that work erases pins.
-        newly_confined = confinement if outdated else None
-        keeps_pins = cgroups.keeps_pins(self.host)
-        if newly_confined and not keeps_pins:
-            self._name_tenants(newly_confined)
-        with pins.kept(self.host, self._pins):
-            if holds:
-                return
-            self._ask_for_pools(limits)
-            if newly_confined and keeps_pins:
-                self._name_tenants(newly_confined)
-            self._await_cpusets(pools)
-            self._set_limits(settings[0].section, limits)
-            if confinement and cpuset_partition.is_needed(self.host):
-                cpuset_partition.make(self.host)
+        for unit, limit in limits.items():
+            unit_limits.write_drop_in(self.host, unit, limit)
+        loaded = self._systemd.loaded(*limits)
+        if confinement and not self._is_confined():
+            self._name_tenants(confinement)
+        if loaded or confinement:
+            self._run_pools(limits, loaded, [*limits] if confinement else sorted(loaded))
+        if confinement:
+            self._confine(confinement, limits[POOLS_SLICE].cpus)
         for finding in map(self.check, settings):
             if not finding.passes:
                 self.note(finding.setting.section, f"{finding.setting.label}: {finding.cause}")
 
-    def _ask_for_pools(self, limits: Mapping[str, _Limit]) -> None:
-        """A slice that is new to systemd reads its drop-in as it starts, with no reload."""
+    def _holds(self, setting: CpuSetting) -> bool:
+        is_plainly_missing = isinstance(setting, Confinement) and not self._is_confined()
+        return not is_plainly_missing and self.check(setting).passes
+
+    def _is_confined(self) -> bool:
+        return cpuset_partition.exists(self.host) or not all(map(_is_ours, self.originals))
+
+    def _run_pools(self, limits: Mapping[str, Limit], loaded: set[str], units: list[str]) -> None:
+        # Older kernels change no cpuset whose children have CPUs or nodes that it does not list.
+        if limits[POOLS_SLICE].nodes:
+            parent = Limit(self.host.cpus(f"{POOLS}/cpuset.cpus"), limits[POOLS_SLICE].nodes)
+            cpusets.write(self.host, POOLS_SLICE, parent)
+        unclaimed = Limit(limits.get(pool_slice(LEFTOVER_POOL), limits[POOLS_SLICE]).cpus, None)
+        unknown = dict.fromkeys(set(cgroups.slices(self.host, POOLS)) - set(limits), unclaimed)
+        self._write_cpusets({**limits, **unknown})
+        self._tell({unit: limits[unit] for unit in _children_first(loaded)})
+        self._systemd.ask_to_start(*units)
+        self._systemd.wait()
+        cpusets.enable_for_pools(self.host)
+        self._write_cpusets({**limits, **unknown})
+
+    def _confine(self, confinement: Confinement, pool_cpus: CpuSet) -> None:
+        units = self._other_units()
+        if kernel.has_safe_partitions(self.host):
+            overlapping = cpuset_partition.overlapping(self.host, pool_cpus)
+            self._limit([u for u in units if u in overlapping or u in self.originals], confinement)
+            if cpuset_partition.is_needed(self.host):
+                cpuset_partition.make(self.host)
+        if not cpuset_partition.is_valid(self.host):
+            self._limit(units, confinement)
+
+    def _limit(self, units: list[str], confinement: Confinement) -> None:
+        new = (unit for unit in units if unit not in self.originals)
+        self.journal.remember(
+            {unit: {"cpus": pack(unit_limits.configured(self._systemd, unit))} for unit in new}
+        )
+        limits = {unit: self._outside_limit(unit, confinement) for unit in units}
         for unit, limit in limits.items():
-            self.context.systemd.set_drop_in(unit, limit.drop_in(unit))
-        if nodes := limits[POOLS_SLICE].nodes:
-            self._set_cpuset(POOLS_SLICE, mems=pack(nodes))
-        self.context.systemd.ask_to_start(*filter(is_pool_slice, limits))  # With their parent.
-
-    def _await_cpusets(self, pools: list[str]) -> None:
-        """Where a cpuset change erases pins, the reload must come while they are being kept."""
-        self.context.systemd.wait()
-        have_cpusets = all(self.host.exists(f"{folder_of(unit)}/cpuset.cpus") for unit in pools)
-        if not have_cpusets or not cgroups.keeps_pins(self.host):
-            self.context.systemd.reload_if_needed()
-        # Not even a reload makes systemd 257 give a cpuset to a pool that was already running.
-        if not have_cpusets:
-            for folder in (cgroups.ROOT, POOLS):
-                self.host.write(f"{folder}/cgroup.subtree_control", "+cpuset")
-
-    def _set_limits(self, section: str, limits: Mapping[str, _Limit]) -> None:
-        # Older kernels keep a parent as wide as its children, so the children go first.
-        unclaimed = limits.get(pool_slice(LEFTOVER_POOL), limits[POOLS_SLICE])
-        for unit in set(cgroups.slices(self.host, POOLS)) - set(limits):
-            self._set_cpuset(unit, cpus=pack(unclaimed.cpus))
-        for unit in sorted(limits, key=folder_of, reverse=True):
-            with self.attempt(section, f"limit {unit}"):
-                self._set_cpuset(unit, cpus=pack(limits[unit].cpus), mems=pack(limits[unit].nodes))
+            unit_limits.write_drop_in(self.host, unit, limit)
+        self._tell({unit: limits[unit] for unit in sorted(self._systemd.loaded(*units))})
+        self._write_cpusets(limits)
 
     def release(self, kept: Sequence[CpuSetting]) -> None:
         confinement = _confinement(kept)
@@ -140,43 +142,66 @@ class SliceDriver(Driver[CpuSetting]):
         must_dissolve = cpuset_partition.exists(self.host) and (
             not confinement or self.host.cpus(f"{POOLS}/cpuset.cpus") != pool_cpus
         )
-        if not self.originals or not (stale or must_dissolve):
+        has_pins_left = not kept and self._pins.originals
+        if not (stale or has_pins_left or (must_dissolve and self.originals)):
             return
+        # Only while it is on does the cpuset controller give returning CPUs back to threads.
+        was_on = cpusets.is_controller_on(self.host) and self.host.exists(POOLS)
+        must_stay_on = was_on and bool(self._once_online & offline_cpus(self.host))
+        is_idle = not must_stay_on and not cgroups.is_populated(self.host, POOLS)
+        if self._is_confined() and not confinement and is_idle:
+            stale = [*self.originals]  # Under steer, a pool that nobody uses does not run.
         with self.attempt("rollback", "undo the slices"):
             with pins.kept(self.host, self._pins):
                 if must_dissolve:
                     cpuset_partition.dissolve(self.host)
-                self._lift_limits(stale)
-                self._retire([unit for unit in stale if _is_ours(unit)])
-            if not kept:
-                self._pins.forget(self._pins.originals)
+                if must_stay_on and POOLS_SLICE in stale:
+                    stale.remove(POOLS_SLICE)
+                    self._open_pools_slice()
+                limits = {unit: self._original_limit(unit) for unit in stale}
+                self._lift(limits)
+                if POOLS_SLICE in stale and was_on:
+                    unlimited = (unit for unit in stale if not limits[unit].cpus)
+                    cpusets.clear(self.host, [*unlimited, *cgroups.slices(self.host, POOLS)])
+                    cpusets.give_back_offline_cpus(self.host)
             self.journal.forget(stale)
+            if not self.originals:
+                pins.forget_all_that_is_back(self.host, self._pins)
 
-    def _lift_limits(self, units: list[str]) -> None:
-        systemd = self.context.systemd
+    def _open_pools_slice(self) -> None:
+        everything = Limit(self.host.cpus(f"{CPU_FOLDER}/possible"), None)
+        unit_limits.write_drop_in(self.host, POOLS_SLICE, everything)
+        self._tell({POOLS_SLICE: everything})
+        self._write_cpusets(
+            dict.fromkeys([POOLS_SLICE, *cgroups.slices(self.host, POOLS)], Limit(NO_CPUS))
+        )
+
+    def _lift(self, limits: Mapping[str, Limit]) -> None:
+        units = [*limits]
         for unit in units:
-            systemd.remove_drop_in(unit)
-        try:
-            systemd.reload_if_needed()
-        except HostError:
-            # As when /run is full. The CPUs come back all the same, and the journal stays.
-            self._widen(units, lambda unit, kind: (self.originals.get(unit) or {}).get(kind, ""))
-            raise
-        self._widen(units, systemd.allowed)
+            unit_limits.remove_drop_in(self.host, unit)
+        if POOLS_SLICE in units:
+            others = dict.fromkeys(cgroups.slices(self.host, POOLS), Limit(NO_CPUS))
+            for unit in sorted({**others, **limits}, key=folder_of):  # The parent widens first.
+                cpusets.write(self.host, unit, limits.get(unit, Limit(NO_CPUS)))
+        else:  # The apply that follows gives the work of a removed pool its CPUs.
+            self._write_cpusets({unit: limits[unit] for unit in units if not _is_ours(unit)})
+        loaded = _children_first(self._systemd.loaded(*units))
+        self._tell({unit: limits[unit] for unit in loaded})
+        running = (u for u in loaded if _is_ours(u) and self.host.exists(folder_of(u)))
+        self._systemd.stop_alone(
+            *(unit for unit in running if not cgroups.is_populated(self.host, folder_of(unit)))
+        )
 
-    def _widen(self, units: list[str], allowed: Callable[[str, str], str]) -> None:
-        pools_stay = POOLS_SLICE not in units
-        strays = [] if pools_stay else cgroups.slices(self.host, POOLS)
-        for unit in sorted({*units, *strays}, key=folder_of):
-            if not self.host.get(f"{folder_of(unit)}/cpuset.cpus"):
-                continue
-            if not _is_ours(unit):
-                self._set_cpuset(unit, cpus=allowed(unit, "cpus"))
-            else:  # No wider than its parent.
-                cpus = (
-                    self.host.get(f"{POOLS}/cpuset.cpus") if pools_stay else allowed(unit, "cpus")
-                )
-                self._set_cpuset(unit, cpus=cpus, mems=allowed(unit, "mems"))
+    def _original_limit(self, unit: str) -> Limit:
+        """An AllowedCPUs= that an administrator has set since ours stays."""
+        if _is_ours(unit):
+            return Limit(NO_CPUS)
+        now = Limit(unit_limits.configured(self._systemd, unit), None)
+        is_theirs = unit_limits.has_any_drop_in(self.host, unit) and not unit_limits.has_drop_in(
+            self.host, unit, now
+        )
+        return now if is_theirs else Limit(cpuset.parse(self.originals[unit]["cpus"]), None)
 
     def check(self, setting: CpuSetting) -> Finding:
         if isinstance(setting, Slice):
@@ -190,10 +215,10 @@ class SliceDriver(Driver[CpuSetting]):
         units = {*_USUAL_UNITS, *cgroups.slices(self.host, cgroups.ROOT), *self.originals}
         return sorted(unit for unit in units if not _is_ours(unit) and not unit.startswith("_"))
 
-    def _outside_limit(self, unit: str, confinement: CpuSetting) -> _Limit:
+    def _outside_limit(self, unit: str, confinement: CpuSetting) -> Limit:
         """A narrower limit that the unit had before the confinement still counts."""
         own = cpuset.parse(self.originals[unit]["cpus"])
-        return _Limit(own & confinement.cpus or confinement.cpus)
+        return Limit(own & confinement.cpus or confinement.cpus, None)
 
     def _name_tenants(self, confinement: Confinement) -> None:
         where = f"confined to CPUs {pack(confinement.cpus)}"
@@ -205,28 +230,18 @@ class SliceDriver(Driver[CpuSetting]):
                 confinement.section, f"now {where}, though pinned to pool CPUs: {some(pinned)}"
             )
 
-    def _set_cpuset(self, unit: str, **values: str) -> None:
-        """Writes what systemd's configuration now says.
+    def _tell(self, limits: Mapping[str, Limit]) -> None:
+        unit_limits.tell(self.host, self._systemd, self._files, limits)
 
-        A reload does not always: systemd 257 keeps a running slice's old cpuset, and the kernel
-        lets no version empty one. So no limit is written as everything.
-        """
-        everything = {"mems": f"{NODE_FOLDER}/has_memory", "cpus": f"{CPU_FOLDER}/possible"}
-        for kind, wanted in values.items():
-            if kind == "mems" and not _is_ours(unit):
-                continue
-            path = f"{folder_of(unit)}/cpuset.{kind}"
-            with contextlib.suppress(FileNotFoundError):
-                if self.host.read(path) != wanted:
-                    self.host.write(path, wanted or self.host.get(everything[kind]))
+    def _write_cpusets(self, limits: Mapping[str, Limit]) -> None:
+        for unit in _children_first(limits):
+            with self.attempt("epyc_partition", f"limit {unit}"):
+                cpusets.write(self.host, unit, limits[unit])
 
-    def _retire(self, units: list[str]) -> None:
-        """The pools go first, or their parent's cgroup can stay behind."""
-        in_order = sorted(units, key=folder_of, reverse=True)
-        running = (unit for unit in in_order if self.host.exists(folder_of(unit)))
-        self.context.systemd.stop_alone(
-            *(unit for unit in running if not cgroups.is_populated(self.host, folder_of(unit)))
-        )
+
+def _children_first(units: Iterable[str]) -> list[str]:
+    """Older kernels keep a parent as wide as its children."""
+    return sorted(units, key=folder_of, reverse=True)
 
 
 def _confinement(settings: Sequence[CpuSetting]) -> Confinement | None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from tuned_epyc.errors import some
-from tuned_epyc.host import tasks
+from tuned_epyc.host import config_files, tasks
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.machine.tree import CPU_FOLDER
@@ -38,7 +38,9 @@ def sysctl_files(exam: Exam) -> Iterator[Advice]:
         return
     knobs = {knob.name: knob for knob in exam.plan.of(Knob)}
     pools = ("vm.nr_hugepages", "vm.nr_hugepages_mempolicy") if exam.plan.of(Hugepages) else ()
-    lines = exam.assignments([*exam.config_files("sysctl.d", ".conf"), "/etc/sysctl.conf"])
+    lines = exam.assignments(
+        [*config_files.in_folders(exam.host, "sysctl.d", ".conf"), "/etc/sysctl.conf"]
+    )
     last = {name.replace("/", "."): (path, value) for path, name, value in lines}
     for name, (path, value) in last.items():
         knob = knobs.get(name)
@@ -54,7 +56,9 @@ def sysctl_files(exam: Exam) -> Iterator[Advice]:
 def link_files(exam: Exam) -> Iterator[Advice]:
     if not exam.plan or not exam.plan.of(Route):
         return
-    for path, name, value in exam.assignments(exam.config_files("systemd/network", ".link")):
+    for path, name, value in exam.assignments(
+        config_files.in_folders(exam.host, "systemd/network", ".link")
+    ):
         if name.startswith("IRQAffinity") and value:
             yield Advice(
                 "link-irq",

@@ -53,6 +53,10 @@ class Exam:
     def _counters(self) -> Counter[str]:
         pairs = (line.split() for line in self.host.get("/proc/vmstat").splitlines())
         counters = Counter({name: int(value) for name, value in pairs})
+        for cpu, fields in re.findall(r"(?m)^cpu(\d+) (.*)$", self.host.get("/proc/stat")):
+            user, nice, system, idle, waiting, irq, softirq = map(int, fields.split()[:7])
+            counters[f"interrupts {cpu}"], counters[f"idle {cpu}"] = irq + softirq, idle + waiting
+            counters[f"busy {cpu}"] = user + nice + system + irq + softirq
         for state in self.deep_idle_states:
             counters["deep_idle"] += int(self.host.get(f"{state}/usage") or 0)
         return counters
@@ -72,12 +76,6 @@ class Exam:
         except OSError:
             pass
         return ""
-
-    def config_files(self, folder: str, suffix: str) -> list[str]:
-        """In systemd's order. A file hides those of its name in the later folders."""
-        bases = ("/usr/lib", "/usr/local/lib", "/run", "/etc")
-        found = {n: f"{b}/{folder}/{n}" for b in bases for n in self.host.entries(f"{b}/{folder}")}
-        return [path for name, path in sorted(found.items()) if name.endswith(suffix)]
 
     def assignments(self, paths: Sequence[str]) -> Iterator[tuple[str, str, str]]:
         """The file, name and value of each name=value line."""

@@ -104,7 +104,7 @@ def idle_states(exam: Exam) -> Iterator[Advice]:
     causes = [word for word in exam.cmdline if word in _NO_SLEEP]
     if states and all(exam.host.get(f"{state}/disable") == "1" for state in states):
         causes.append("every deep idle state is disabled")
-    if exam.cpu_options and not latency and causes:
+    if exam.cpu_options and latency.lower() in ("", "none") and causes:
         yield Advice(
             "no-idle",
             "idle cores cannot sleep, so the busy ones boost less",

@@ -1,11 +1,11 @@
-"""Signs that the running work is far from its memory."""
+"""Finds signs that the running work lacks CPU time, or is far from its memory."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tuned_epyc.errors import some
 from tuned_epyc.host import tasks
@@ -15,6 +15,7 @@ from tuned_epyc.observe.usage import mapped_by_node
 from tuned_epyc.policy.values import format_size
 
 _NOTABLE_PAGES_A_SECOND = 256
+_SATURATED, _FLOODED = 0.9, 0.7  # Shares of the time: for all work, and for interrupts alone.
 _LARGE_PROCESS = 512 << 20
 # Reading numa_maps walks a process's page tables, so only the largest few are looked at.
 _MOST_PROCESSES = 16
@@ -38,6 +39,34 @@ def counters(exam: Exam) -> Iterator[Advice]:
         if exam.rise[counter] > _NOTABLE_PAGES_A_SECOND * exam.seconds:
             evidence = f"{counter} rose by {exam.rise[counter]} pages in {exam.seconds:g} s"
             yield Advice(name, summary, evidence, remedy)
+
+
+def saturated_housekeeping(exam: Exam) -> Iterator[Advice]:
+    if not (layout := exam.isolating_layout):
+        return
+
+    def share(kind: str, cpus: Iterable[int]) -> float:
+        busy, idle, part = (
+            sum(exam.rise[f"{k} {n}"] for n in cpus) for k in ("busy", "idle", kind)
+        )
+        return part / (busy + idle) if part else 0
+
+    housekeeping = layout.housekeeping
+    flooded = frozenset(cpu for cpu in housekeeping if share("interrupts", [cpu]) >= _FLOODED)
+    # Under steer, work that fills the whole machine fills housekeeping too.
+    is_crowded = layout.isolation == "confine" or share("busy", layout.pool_cpus) < _SATURATED
+    if flooded:
+        evidence = f"CPUs {pack(flooded)} spent {share('interrupts', flooded):.0%} on interrupts"
+    elif is_crowded and share("busy", housekeeping) >= _SATURATED:
+        evidence = f"CPUs {pack(housekeeping)} were {share('busy', housekeeping):.0%} busy"
+    else:
+        return
+    yield Advice(
+        "housekeeping-busy",
+        "housekeeping is saturated, so interrupts and the host's own work must wait",
+        f"{evidence} for {exam.seconds:g} s",
+        "widen epyc_housekeeping or epyc_irq_cpus, or move work into a pool",
+    )
 
 
 def far_memory(exam: Exam) -> Iterator[Advice]:
@@ -77,4 +106,4 @@ def _cpus_used(exam: Exam, pid: int) -> CpuSet:
     return frozenset(thread.last_cpu for thread in threads if thread)
 
 
-CHECKS = (counters, far_memory)
+CHECKS = (counters, saturated_housekeeping, far_memory)

@@ -1,0 +1,188 @@
+"""No profile costs anyone a CPU or a pin, reloads systemd, or leaves anything behind."""
+
+import pytest
+
+from tests.support import machines
+from tests.support.kernel import CGROUPS, KERNEL_THREAD
+from tests.support.planning import failures, start
+from tuned_epyc.host import journal, reconciler
+from tuned_epyc.policy.pending import Cause
+
+PROFILES = ["epyc-throughput", "epyc-hpc", "epyc-virtual-host", "epyc-latency"]
+STEER = "[epyc_partition]\nisolation=steer\n"
+CONFINE = "[epyc_partition]\nisolation=confine\n"
+ALL = set(range(16))
+
+
+@pytest.fixture(params=["6.1", "6.12"])
+def host(request, make_host, small_machine, monkeypatch):
+    monkeypatch.setattr("time.thread_time", lambda: 0)  # Every poll may scan for pins.
+    return make_host(small_machine, request.param)
+
+
+def hotplug(host, keeper, online):
+    host.set_online(online)
+    keeper.keep_up(Cause.CPU_HOTPLUG)
+
+
+@pytest.mark.parametrize("name", [*PROFILES, "mine"])
+def test_no_reload_and_no_cpuset_that_nobody_uses(host, daemon, child, name):
+    before = host.state()
+    child(CONFINE, "epyc-latency")
+    daemon.switch(name)
+    assert daemon.verify() and host.has_cpusets == (name == "mine")
+    daemon.off()
+    assert ("systemd", "Reload") not in host.changes and host.state() == before
+
+
+def test_a_slice_that_systemd_loaded_before_the_profile_gets_its_cpus(host):
+    host.start_service(200, "early", "epyc-db.slice")
+    before = host.state()
+    assert failures(start(host, STEER + "pool.db=1 core")) == [] and host.affinity(200) == {2, 10}
+    assert (reconciler.restore(host), host.state()) == ([], before)
+
+
+def test_verify_reads_a_slice_that_nobody_uses_yet(host):
+    keeper = start(host, STEER)
+    host.systemd.units["epyc-isolated.slice"] = {}
+    assert "its AllowedCPUs= was changed" in str(failures(keeper))
+    host.remove("/run/systemd/system/epyc.slice.d/zz-tuned-epyc.conf")
+    assert "it has no drop-in" in str(failures(keeper))
+
+
+def test_from_confine_to_steer_the_cpusets_go(host):
+    start(host, CONFINE)
+    assert failures(start(host, STEER)) == [] and not host.has_cpusets
+
+
+def test_pins_outlast_the_first_service_in_a_pool_and_hotplug(host):
+    keeper = start(host, STEER)
+    host.set_affinity(100, {3, 11})
+    keeper.keep_up()
+    host.start_service(200, "db", "epyc-isolated.slice")
+    keeper.keep_up()
+    assert [host.affinity(n) for n in (100, 101)] == [{3, 11}, {0}]
+    host.set_affinity(101, ALL)  # Its owner unpins it.
+    keeper.keep_up()
+    for online in ("0-7", "0-15"):
+        hotplug(host, keeper, online)
+    assert [host.affinity(n) for n in (100, 101, 102)] == [{3, 11}, ALL, {15}]
+
+
+@pytest.mark.parametrize("text", [STEER, CONFINE])
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_rollback_while_cpus_are_offline_costs_nobody_one(host, text, is_used):
+    before = host.state()[1]
+    keeper = start(host, text)
+    if is_used:
+        host.start_service(200, "db", "epyc-isolated.slice")
+        keeper.keep_up()
+    hotplug(host, keeper, "0-7")
+    assert reconciler.restore(host) == [] and host.affinity(100) == set(range(8))
+    host.set_online("0-15")
+    assert reconciler.restore(host) == [] and not host.exists(journal.JOURNAL)
+    assert {n: host.affinity(n) for n in before} == before and not host.has_cpusets
+
+
+def test_cpus_that_were_offline_all_along_come_back_too(make_host, small_machine):
+    host = make_host(small_machine, "6.12")
+    host.set_online("0-7")
+    start(host, CONFINE)
+    assert reconciler.restore(host) == [] and not host.exists(journal.JOURNAL)
+    host.set_online("0-15")
+    assert host.affinity(100) == ALL
+
+
+@pytest.mark.parametrize("release", ["5.10.0", "6.1.0"])
+def test_confine_leaves_no_cpuset_where_the_controller_stays_on(make_host, small_machine, release):
+    host = make_host(small_machine)
+    host.put({"/proc/sys/kernel/osrelease": release})
+    host.systemd.delegates_cpusets = True
+    host.systemd.realize()
+    before = host.state()
+    assert failures(start(host, CONFINE)) == [] and host.affinity(100) == {0, 4, 8, 12}
+    assert (reconciler.restore(host), host.state()) == ([], before)
+
+
+def test_a_containers_own_cpuset_is_never_emptied(host):
+    host.systemd.delegates_cpusets = True
+    host.start_service(200, "container")
+    start(host, STEER)
+    host.start_service(201, "db", "epyc-isolated.slice")
+    host.set_cpuset(own := f"{CGROUPS}/system.slice/container.service/cpuset.cpus", "2-3")
+    assert reconciler.restore(host) == []
+    assert (host.read(own), host.affinity(201)) == ("2-3", ALL)
+
+
+def test_a_partition_that_breaks_is_made_anew(host):
+    keeper = start(host, CONFINE)
+    host.systemd.call("SetUnitProperties", "user.slice", True, [("AllowedCPUs", b"\xff")])
+    assert host.affinity(100) == ALL
+    keeper.keep_up()
+    assert (host.affinity(100), failures(keeper)) == ({0, 4, 8, 12}, [])
+    reconciler.restore(host)
+    assert host.systemd.units["user.slice"] == {"AllowedCPUs": "0-7"}
+
+
+def test_every_slice_is_limited_while_the_partition_cannot_be_valid(host):
+    keeper = start(host, CONFINE)
+    host.start_service(200, "container", "lxc")
+    host.set_cpuset(f"{CGROUPS}/lxc/cpuset.cpus", "0-15")
+    keeper.keep_up()
+    assert host.affinity(100) == {0, 4, 8, 12} and "in the cpuset of lxc" in str(failures(keeper))
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_kernel_threads_born_under_steering_get_every_cpu(host, is_seen):
+    keeper = start(host, STEER)
+    host.add_thread(500, "khugepaged", host.affinity(2), "", KERNEL_THREAD)
+    host.add_thread(501, "kswapd1", {4, 12}, "", KERNEL_THREAD)
+    host.add_thread(502, "bound", {4}, "", KERNEL_THREAD)
+    if is_seen:
+        keeper.keep_up()
+    reconciler.restore(host)
+    assert [host.affinity(n) for n in (500, 501, 502)] == [ALL, {4, 5, 6, 7, 12, 13, 14, 15}, {4}]
+
+
+@pytest.mark.parametrize("routing", ["", "[epyc_irq]"])
+def test_irqs_born_under_steering_get_the_original_default(host, small_machine, routing):
+    host.put({"/proc/irq/100/smp_affinity_list": "0,4,8,12"})
+    keeper = start(host, STEER + routing)
+    late = machines.with_device(small_machine, "eth7", 1, 2).devices[-1]
+    machines.write_device(late, host.root, "0,4,8,12")
+    host.put({"/proc/irq/109/smp_affinity_list": "4,12", "/proc/irq/109/node": 1})
+    keeper.keep_up(Cause.RECHECK)
+    reconciler.restore(host)
+    masks = [host.read(f"/proc/irq/{irq}/smp_affinity_list") for irq in (100, 108, 109)]
+    assert masks == ["0,4,8,12", "0-15", "4-7,12-15"]
+
+
+def test_the_original_of_the_workqueues_is_what_was_requested(host):
+    path = "/sys/devices/virtual/workqueue/cpumask"
+    host.put({path: "3fff", f"{path}_requested": "ffff"})
+    start(host, STEER)
+    host.put({f"{path}_requested": host.read(path)})
+    reconciler.restore(host)
+    assert host.read(path) == "ffff"
+
+
+def test_confine_names_proxmox(host):
+    said = []
+    host.put({f"{CGROUPS}/{name}/cgroup.events": "populated 1" for name in ("qemu.slice", "lxc")})
+    start(host, CONFINE, said.append)
+    assert "qemu.slice (Proxmox's VMs), lxc (Proxmox's containers)" in said[0].message
+
+
+def test_a_service_that_inherits_part_of_its_pool_fails_verify(make_host, small_machine):
+    host, said = make_host(small_machine, "6.12"), []
+    lines = "[Manager]\nCPUAffinity=15\nCPUAffinity=\n CPUAffinity = 0 1\nCPUAffinity=2-5"
+    host.put({"/etc/systemd/system.conf.d/a.conf": lines})
+    keeper = start(host, STEER + "housekeeping=0-3\npool.db=4-11", said.append)
+    assert "CPUAffinity=0-5, so services in pool db get only CPUs 4-5" in str(said)
+    assert failures(keeper) == []
+    host.start_service(200, "db", "epyc-db.slice", inherited=range(6))
+    assert "actual 4-5 (db.service inherited the CPUAffinity= of system.conf" in str(
+        failures(keeper)
+    )
+    host.systemd.units["db.service"] = {"CPUAffinity": "4-5"}
+    assert failures(keeper) == []
