@@ -53,7 +53,7 @@ if [ $1 -eq 0 ]; then
 fi
 
 %posttrans
-if [ "$(systemctl show --value -p NeedDaemonReload tuned.service 2>/dev/null)" = yes ]; then
+if ! systemctl show -p DropInPaths tuned.service 2>/dev/null | grep -q tuned-epyc; then
     systemctl daemon-reload || :
 fi
 # The folder shows that the daemon has loaded an earlier version. A restart keeps the tuning.

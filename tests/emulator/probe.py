@@ -6,6 +6,7 @@ With "watch KEY..." it polls those parts until /run/stop-watching exists, and pr
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from glob import glob
 
 import schedutils
 
+PF_WQ_WORKER = 0x20
 KNOBS = [
     "/proc/sys/kernel/numa_balancing",
     "/proc/sys/vm/zone_reclaim_mode",
@@ -104,12 +106,22 @@ def irqbalance():
 
 
 def masks():
-    """Of every task, with its offline CPUs. Workers come and go, and IRQ threads follow their IRQ."""
+    """Of every task, with its offline CPUs. Workers follow their work, and IRQ threads their IRQ."""
     found = {}
     for path in glob("/proc/[0-9]*/task/*/status"):
         fields = dict(line.split(":\t", 1) for line in read(path).splitlines() if ":\t" in line)
-        if fields and not fields["Name"].startswith(("kworker/", "irq/")):
+        flags = read(f"{os.path.dirname(path)}/stat").rpartition(") ")[2].split()[6:7]
+        if flags and not int(flags[0]) & PF_WQ_WORKER and not fields["Name"].startswith("irq/"):
             found[f"{fields['Name']} {fields['Pid']}"] = fields["Cpus_allowed_list"]
+    return found
+
+
+def masks_of_irq_threads():
+    """By the name of the IRQ."""
+    found = {}
+    for path in glob("/proc/[0-9]*/status"):
+        if match := re.search(r"(?s)^Name:\tirq/(\d+)-.*Cpus_allowed_list:\t(\S+)", read(path)):
+            found[read(f"/sys/kernel/irq/{match[1]}/actions")] = match[2]
     return found
 
 

@@ -33,7 +33,16 @@ def assert_no_trace(server, before):
         before[key] = {name: cpus for name, cpus in before[key].items() if name in after[key]}
     for state in (before, after):  # RCU moves its own threads as CPUs come and go.
         state["masks"] = {n: cpus for n, cpus in state["masks"].items() if not n.startswith("rcu")}
-    assert after == before
+        # virtio-net places its IRQs anew whenever a CPU comes online.
+        state["irqs"] = {n: cpus for n, cpus in state["irqs"].items() if "put." not in n}
+    for key, old in before.items():
+        if isinstance(old, dict):
+            names = {*old, *after[key]}
+            changed = {
+                n: (old.get(n), after[key].get(n)) for n in names if old.get(n) != after[key].get(n)
+            }
+            assert changed == {}, key
+        assert after[key] == old
 
 
 def test_the_whole_host_is_as_it_was_after_each_profile(quiet_server):
@@ -79,7 +88,7 @@ def test_a_pool_in_use_costs_nobody_a_cpu_or_a_pin(server):
 @pytest.mark.sampled("bookworm", "trixie")
 def test_the_affinity_of_system_conf(server):
     server.write("/etc/systemd/system.conf.d/cpus.conf", "[Manager]\nCPUAffinity=0-5\n")
-    server.run("systemctl daemon-reexec")
+    server.run("systemctl daemon-reload")
     server.activate("epyc-latency")
     assert server.run(NEW_SERVICE) == "0-5"
     server.child("epyc-latency", "[epyc_partition]\nhousekeeping=0-3\npool.db=4-11")
@@ -193,7 +202,7 @@ def test_the_daemon_survives_odd_names_lost_events_and_a_deleted_journal(server)
         ip link add "$(printf 'br-\\303')" type dummy
         systemctl kill -s STOP tuned; udevadm control --stop-exec-queue
         for n in $(seq 700); do echo change >/sys/class/net/lo/uevent; done
-        ip link set {E1000E_NIC} up; systemctl kill -s CONT tuned; rm -r /run/tuned-epyc
+        ip link set {E1000E_NIC} up; rm -r /run/tuned-epyc; systemctl kill -s CONT tuned
     """)
     server.eventually("irqs", lambda irqs: is_spread(e1000e_queues(irqs), [8, 9, 10, 11]), 15)
     server.verify(when_applied=True)
@@ -212,14 +221,15 @@ def test_a_real_time_kernel(boot):
     server.activate("epyc-latency")
 
     def queue_threads():
-        names = {n: server.irq_number(f"nvme0q{n + 1}") for n in (1, 5)}
-        return [server.cpus_of(server.run(f"pgrep -o ^irq/{irq}-")) for irq in names.values()]
+        """By the CPU of each queue's IRQ."""
+        irqs, threads = server.get("irqs"), server.get("masks_of_irq_threads")
+        return {irqs[f"nvme0q{n}"][0]: threads[f"nvme0q{n}"] for n in range(1, 17)}
 
-    on_housekeeping, in_a_pool = queue_threads()
-    causes = json.dumps(server.json("status")["settings"])
-    assert on_housekeeping == [1] and (in_a_pool == [5] or "cannot be put beside it" in causes)
+    astray = {cpu for cpu, mask in queue_threads().items() if mask != str(cpu)}
+    reported = json.dumps(server.json("status")["settings"])
+    assert astray.isdisjoint(HOUSEKEEPING) and reported.count("cannot be put beside") >= len(astray)
     irq = server.irq_number(sorted(e1000e_queues(server.get("irqs")))[0])
     server.run(f"taskset -pc 0-3 $(pgrep -o ^irq/{irq}-)")
     assert "its thread may run on those CPUs" in server.verify_errors()
     server.off()
-    assert queue_threads() == [[1], [5]]
+    assert queue_threads() == {cpu: str(cpu) for cpu in ALL}

@@ -84,13 +84,14 @@ def test_verify_names_what_broke_the_isolation(server):
     server.run(f"""
         echo ffff >{workqueues}
         systemctl set-property --runtime epyc-db.slice AllowedCPUs=4-7
-        taskset -pc 5 $(pgrep -x kswapd0)
     """)
+    is_moved = server.attempt("taskset -pc 5 $(pgrep -x kswapd0)").status == 0
+    assert is_moved or server.has_partitions
     server.service("typo", Slice="epyc-fed.slice")
     errors = server.verify_errors()
     assert "unbound workqueues: wanted 0-3,8-11, actual 0-15" in errors
     assert "epyc-db.slice: wanted 4-5, actual 4-7" in errors
-    assert "kernel threads: wanted 0-3,8-11" in errors
+    assert ("kernel threads: wanted 0-3,8-11" in errors) == is_moved
     assert "epyc-fed.slice is no pool" in errors
     server.run("systemctl stop typo")
     server.profile("mine")

@@ -1,5 +1,6 @@
 """A fake systemd, which keeps the cgroups of a fake kernel."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -40,7 +41,12 @@ class FakeSystemd:
         own = self.units.get(unit, {})
         if name in (*LIMITS, "CPUAffinity"):
             return [*to_bytes(parse(own.get(name, "")))]
-        usual = {"Slice": "system.slice", "Version": "257", "NeedDaemonReload": False}
+        usual = {
+            "Slice": "system.slice",
+            "Version": "257",
+            "NeedDaemonReload": False,
+            "RequiredBy": [],
+        }
         return {**usual, "SystemState": self.state, **self.irqbalance, **own}[name]
 
     def call(self, method, *arguments):
@@ -101,6 +107,9 @@ class FakeSystemd:
         for name, value in {} if self._host.is_full else properties.items():
             self._host.put({f"{UNITS}.control/{unit}.d/50-{name}.conf": f"{name}={value}"})
         self.realize(unit)
+        if unit.startswith("epyc-") and "epyc.slice" in self.units:
+            with contextlib.suppress(OSError):
+                self.realize("epyc.slice")
 
     def _be_there(self):
         if self.absences:

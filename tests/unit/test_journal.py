@@ -63,8 +63,8 @@ def test_a_kill_after_any_single_change_loses_nothing(make_host, prepare, action
 def test_a_slice_that_is_no_pool_fails_verify(host):
     keeper = start(host, FIRST)
     host.add_thread(200, "typo", {3}, "/epyc.slice/epyc-bd.slice")
-    [finding] = [finding for finding in keeper.verify()[0] if not finding.passes]
-    assert "epyc-bd.slice is no pool" in finding.cause
+    causes = [finding.cause for finding in keeper.verify()[0] if not finding.passes]
+    assert causes and all("epyc-bd.slice is no pool" in cause for cause in causes)
 
 
 def test_a_second_apply_and_verify_change_nothing(host):

@@ -108,3 +108,11 @@ def test_napi_threads_follow_their_irqs(host, text, cpus):
     host.set_affinity(71, {4})
     assert "napi/eth0-8194 (71) may run elsewhere" in str(failures(keeper))
     assert (reconciler.restore(host), host.affinity(70)) == ([], host.cpus_online)
+
+
+def test_a_sender_gets_its_queue_back_after_it_was_offline():
+    planned = plan("", machines.epyc())
+    for offline, mapped in (((), range(16)), (range(8, 16), range(8)), ((), range(8))):
+        machine = with_nic(machines.epyc(offline=offline), ["nic0-0", "nic0-1"], 2, mapped)
+        planned = plan("[epyc_irq]", machine, planned)
+    assert union(senders for senders, _ in pairs(planned, "nic0-{}")) == set(range(16))

@@ -186,3 +186,32 @@ def test_a_service_that_inherits_part_of_its_pool_fails_verify(make_host, small_
     )
     host.systemd.units["db.service"] = {"CPUAffinity": "4-5"}
     assert failures(keeper) == []
+
+
+def test_a_thread_that_its_owner_has_unpinned_stays_so(host):
+    start(host, STEER)
+    host.set_affinity(102, ALL)
+    reconciler.restore(host)
+    assert host.affinity(102) == ALL
+
+
+def test_a_rollback_that_waits_for_cpus_respects_later_owners(make_host, small_machine):
+    host = make_host(small_machine)
+    host.put({"/proc/irq/100/smp_affinity_list": 9})
+    start(host, STEER + "[epyc_irq]")
+    host.set_online("0-7")
+    reconciler.restore(host)
+    host.set_affinity(2, {1})
+    host.set_online("0-15")
+    assert reconciler.restore(host) == [] and not host.exists(journal.JOURNAL)
+    assert (host.affinity(2), host.affinity(30)) == ({1}, {0, 1, 2, 3, 8, 9, 10, 11})
+    assert host.read("/proc/irq/100/smp_affinity_list") == "9"
+
+
+def test_irqbalance_that_was_started_meanwhile_runs_afterwards(host):
+    host.systemd.irqbalance["ActiveState"] = "inactive"
+    keeper = start(host, "[epyc_irq]")
+    host.systemd.start_irqbalance()
+    keeper.keep_up()
+    reconciler.restore(host)
+    assert host.systemd.irqbalance["ActiveState"] == "active"

@@ -191,3 +191,18 @@ def test_a_link_name_that_is_not_text_can_be_reported(host, daemon, child, comma
     child("[epyc_irq]\nmatch=eth7")
     daemon.switch("mine")
     assert "\\udcc3" in daemon.said[0] and "\\udcc3" in command("topology")
+
+
+def test_a_journal_that_a_switch_empties_does_not_come_back(host, daemon, etc):
+    for name in ("epyc-hpc", "epyc-throughput"):
+        (etc / f"{name}-variables.conf").write_text("epyc_irq_cpus=none")
+        daemon.switch(name)
+    assert daemon.said == []
+
+
+def test_a_failure_that_lasts_is_said_once(host, daemon):
+    host.put({"/var/lib/tuned-epyc": "a file"})
+    daemon.switch("epyc-latency")
+    for _ in range(3):
+        daemon.event()
+    assert len(daemon.said) == 1 and "layout.json" in daemon.said[0] and not daemon.verify()

@@ -10,6 +10,7 @@ from tests.support.docs import ROOT
 from tests.support.kernel import CGROUPS
 from tests.support.planning import plan, problems
 from tuned_epyc.host import plans
+from tuned_epyc.machine import memory
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.settings import Route
@@ -76,6 +77,8 @@ def after(*edits, machine=WIDE):
         ("memory.db", "memory.bd", "there is no such pool"),
         ("[epyc_partition]", "[epic_partition]", "add type=epyc_partition"),
         ("[epyc_partition]", "[pools]\ntype=epyc_partition", "only one epyc_partition section"),
+        ("[epyc_hugepages]", "[epic_hugepages]", "may be meant for it"),
+        ("[epyc_numa]", "[epyc numa]", "add type=epyc_numa"),
         ("ksm=on", "kms=on\nbalancing=off", "did you mean ksm?"),
         ("ksm=on", "ksm=on\n[more]\ntype=epyc_numa\nksm=off", "[epyc_numa] sets it too"),
         ("nodes=1", "node=1", "'node' is no option"),
@@ -172,6 +175,9 @@ def test_a_pool_whose_cpus_go_offline_keeps_them_and_its_node(host, daemon, work
         (["pool.a=1 l3\npool.b=6 cores", "pool.b=3 Cores"], {"b": "12-14"}),
         (["pool.a=4 cores", "pool.a=2 cores\npool.b=4-5"], {"a": "6-7", "b": "4-5"}),
         (["pool.a=2 cores", "pool.b=1 l3\npool.a=1 l3"], {"a": "4-7", "b": "8-11"}),
+        (["pool.a=1 l3\npool.b=1 l3", "pool.bb=1 l3", "pool.b=1 l3"], {"b": "8-11"}),
+        (["pool.a=1 l3", "pool.b=l3:1", "pool.b=l3:1\npool.a=1 l3"], {"a": "8-11", "b": "4-7"}),
+        (["pool.a=1 l3", "", "pool.a=1 l3\npool.b=l3:1"], {"a": "8-11", "b": "4-7"}),
         (["pool.a=2 cores", "pool.a=2 cores in package:1"], {"a": "12-13"}),
         (["pool.a=4-7\npool.b=8-11", "pool.a=8-11\npool.b=4-7"], {"a": "8-11", "b": "4-7"}),
     ],
@@ -188,6 +194,109 @@ def test_a_new_pool_that_names_anothers_cpus_does_not_fit():
 def test_what_a_refused_edit_would_have_freed_is_not_given_away():
     pools, said = after("pool.a=4-7\npool.b=8-11", "pool.a=8-9\npool.b=8-11\npool.c=4-5")
     assert pools == {"a": "4-7", "b": "8-11"} and "pool.a:" in said and "pool.c:" in said
+
+
+def test_a_pool_waits_for_its_offline_cpus_to_shrink():
+    placed = plan(STEER + "pool.a=4 cores", WIDE)
+    short = plan(
+        STEER + "pool.a=3 cores", machines.epyc(2, 1, 3, 4, threads=1, offline={6, 7}), placed
+    )
+    assert short.layout == placed.layout and short.problems[0].awaits == "6-7"
+    assert plan(STEER + "pool.a=3 cores", WIDE, short).layout.pools["a"] == {4, 5, 6}
+
+
+@pytest.mark.parametrize("nodes", ["all", "numa:last", "pool:db"])
+def test_a_node_keeps_its_pages_while_its_cpus_are_offline(host, nodes):
+    text = f"[epyc_hugepages]\nper_node=2\nnodes={nodes}\n{STEER}pool.db=core:2 core:6"
+    keeper = planning.start(host, text)
+    host.set_online("0-3,8-11")
+    keeper.keep_up(Cause.CPU_HOTPLUG)
+    assert memory.persistent_pages(host, 1, 2 << 20) == 2
+
+
+@pytest.mark.parametrize("line", ["pool.late=2 coers", "pool.late=os=eth7", ""])
+def test_the_service_of_a_pool_without_cpus_reaches_no_other_pool(host, line):
+    keeper = planning.start(host, f"{STEER}pool.db=1 l3\n{line}")
+    host.start_service(200, "late", "epyc-late.slice")
+    if not line:
+        assert "epyc-late.slice is no pool" in str(planning.failures(keeper))
+        keeper.keep_up()
+    assert host.affinity(200) == keeper.plan.layout.pools["isolated"]
+
+
+def test_a_slip_in_a_pools_name_outlasts_a_boot(
+    host, make_host, small_machine, daemon, child, working
+):
+    child(GOOD.replace(".db", ".bd"), "epyc-virtual-host")
+    daemon.shut_down()
+    booted = make_host(small_machine, "6.12")
+    booted.put({plans.REMEMBERED: host.read(plans.REMEMBERED)})
+    booted.systemd.units["epyc-db.slice"] = {"RequiredBy": ["db.service"]}
+    daemon.start()
+    assert booted.pool_cpus("db") == "2-3,10-11" and not daemon.verify()
+
+
+@pytest.mark.parametrize(
+    "lines", ["match=eth* !eth0\ncpus=7", "match=eth0\ncpus=none\n[rest]\ntype=epyc_irq"]
+)
+@pytest.mark.parametrize("slip", ["typo", "rename"])
+def test_a_device_that_was_left_alone_stays_so(host, lines, slip):
+    planning.start(host, f"[epyc_irq]\n{lines}")
+    if slip == "rename":
+        host.remove("/sys/class/net/eth0")
+        machines.link(
+            host.root, "sys/class/net/eth9", "sys/devices/pci0000:00/0000:01:00.0/net/eth9"
+        )
+    planning.start(
+        host, f"[epyc_irq]\n{lines.replace('eth0', 'eht0') if slip == 'typo' else lines}"
+    )
+    assert host.read("/proc/irq/100/smp_affinity_list") == "0-15"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("own.conf", "own.cnof", "is missing"),
+        ("[variables]", "[varaibles]", "did you mean variables?"),
+        ("include", "inclde", "did you mean include?"),
+    ],
+)
+def test_a_slip_around_the_variables_file_changes_nothing(
+    host, daemon, child, etc, old, new, message
+):
+    (etc / "own.conf").write_text("epyc_isolation=confine\nepyc_hugepages_per_node=2")
+    child(text := f"[variables]\ninclude={etc}/own.conf")
+    daemon.switch("mine")
+    tuned = host.state()
+    child(text.replace(old, new))
+    assert message in daemon.attempt("mine")
+    daemon.restart()
+    assert host.state() == tuned and not daemon.verify()
+
+
+def test_a_stock_profile_that_is_refused_releases_nothing(host, daemon, child, working):
+    child(
+        "[variables]\ndir=${f:exec:false}\ncheck=${f:assertion:it has CPUs:a:b}",
+        "balanced",
+        "stock",
+    )
+    host.changes.clear()
+    assert "it has CPUs" in daemon.attempt("stock")
+    assert not any("hugepages" in str(change) or "cpuset" in str(change) for change in host.changes)
+    assert host.state() == working
+
+
+@pytest.mark.parametrize("obstacle", ["systemd", "disk"])
+def test_an_edit_that_cannot_be_carried_out_opens_nothing(host, monkeypatch, obstacle):
+    monkeypatch.setattr("tuned_epyc.host.systemd.ABSENCE_SECONDS", -1)
+    confine = "[epyc_partition]\nisolation=confine\nhousekeeping="
+    planning.start(host, confine + "0")
+    host.systemd.absences, host.is_full = 999 * (obstacle == "systemd"), obstacle == "disk"
+    keeper = planning.start(host, confine + "0-1")
+    assert host.affinity(100) == {0} and keeper.plan.failures
+    host.systemd.absences, host.is_full = 0, False
+    keeper.keep_up()
+    assert (host.affinity(100), planning.failures(keeper)) == ({0, 1}, [])
 
 
 def boot(make_host, daemon, old, machine):
@@ -207,7 +316,7 @@ def grown(host, daemon, child):
     assert plans.applied(host).layout.pools["b"] == {6, 7, 14, 15}
 
 
-@pytest.mark.parametrize("absence", ["off", "stop", "balanced", "epyc-hpc", "boot"])
+@pytest.mark.parametrize("absence", ["off", "stop", "balanced", "epyc-hpc", "epyc-latency", "boot"])
 def test_the_layout_is_remembered(host, make_host, small_machine, daemon, grown, absence):
     if absence == "boot":
         host = boot(make_host, daemon, host, small_machine)

@@ -4,33 +4,33 @@ from __future__ import annotations
 
 import contextlib
 
+from tuned_epyc.errors import HostError
 from tuned_epyc.host import cgroups, config_files, kernel
 from tuned_epyc.host.drivers.boot import NOHZ_FULL
 from tuned_epyc.host.drivers.hugepages import HugepageDriver, by_pool
 from tuned_epyc.host.journal import Journal, JournalError
 from tuned_epyc.host.system import Host
+from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine import memory
 from tuned_epyc.machine.model import Machine
+from tuned_epyc.machine.sysfs import offline_cpus
 from tuned_epyc.policy.plan import Facts
+from tuned_epyc.policy.settings import pool_slice
 
 
 def gather(host: Host, machine: Machine) -> Facts:
     originals = {}
     with contextlib.suppress(JournalError):  # Apply and verify report it.
         originals = by_pool(Journal(host).part(HugepageDriver.name).originals)
-    available = memory.available(host)
     return Facts(
         has_slices=cgroups.has_slices(host),
         has_per_node_boot_pages=kernel.has_per_node_boot_pages(host),
         has_nohz_full=host.exists(NOHZ_FULL),
         keeps_pins=kernel.keeps_pins(host),
         manager_cpus=config_files.manager_affinity(host),
-        busy_slices=frozenset(cgroups.busy_pool_slices(host)),
-        page_room={
-            node.id: available[node.id] + sum(size * n for size, n in node.hugepages.items())
-            for node in machine.nodes
-            if node.id in available
-        },
+        busy_slices=_slices_in_use(host),
+        offline_cpus=offline_cpus(host),
+        page_room=page_room(host, machine),
         original_pages=originals,
         surplus_pages={
             (node.id, size): memory.pool_count(host, node.id, size, "surplus")
@@ -38,3 +38,22 @@ def gather(host: Host, machine: Machine) -> Facts:
             for size in node.hugepages
         },
     )
+
+
+def page_room(host: Host, machine: Machine) -> dict[int, int]:
+    available = memory.available(host)
+    return {
+        node.id: available[node.id] + sum(size * n for size, n in node.hugepages.items())
+        for node in machine.nodes
+        if node.id in available
+    }
+
+
+def _slices_in_use(host: Host) -> frozenset[str]:
+    """At a boot no service runs yet, but each already requires its slice."""
+    systemd, used = Systemd(host), set(cgroups.busy_pool_slices(host))
+    if systemd.is_running:
+        with contextlib.suppress(HostError):  # The apply reports that systemd is away.
+            idle = systemd.loaded(pool_slice("*")) - used
+            used |= {unit for unit in idle if systemd.get(unit, "RequiredBy")}
+    return frozenset(used)

@@ -25,8 +25,12 @@ _SELF = "tuned-epyc"
 def _lacks_journal(host: Host) -> bool:
     with contextlib.suppress(HostError):
         if (plan := plans.applied(host)) and not plan.failures and not host.exists(JOURNAL):
-            return bool(plan.of(CpuSetting) or plan.of(Hugepages) or plan.of(SuspendedIrqbalance))
+            return _needs_journal(plan)
     return False
+
+
+def _needs_journal(plan: Plan) -> bool:
+    return any(isinstance(s, (CpuSetting, Hugepages, SuspendedIrqbalance)) for s in plan.settings)
 
 
 class Keeper:
@@ -37,7 +41,7 @@ class Keeper:
         self._said: set[Remark | Problem] = set()
         self._lookout = Lookout(host)
         # Memory that comes free later is no reason to reserve what the apply refused.
-        self._page_room = facts.gather(host, self._lookout.machine).page_room
+        self._page_room = facts.page_room(host, self._lookout.machine)
         self._pending = EVERYTHING
         self.plan = NO_PLAN
         # It is a copy of the journal, or None if that was lost while no daemon had one.
@@ -91,6 +95,7 @@ class Keeper:
             watcher.stop()
         with self._lock, contextlib.suppress(HostError):
             self._write_lost_journal()  # The rollback that follows needs it.
+        self._journal = ""
 
     def _has_lost_journal(self) -> bool:
         """tuned-epyc restore removes the journal too, but with the plan and without the lock."""
@@ -134,10 +139,14 @@ class Keeper:
                     host, previous, self._plan_after(previous), self._pending
                 )
             finally:
-                self._journal = None if self._journal is None else host.get(JOURNAL)
+                if self._journal is not None:
+                    self._journal = host.get(JOURNAL) or (
+                        self._journal if _needs_journal(self.plan) else ""
+                    )
             plans.save_applied(host, plan)
+            failed_before = self.plan.failures  # One that comes again is not said again.
             self.plan, self._pending = plan, pending
-            self._say_what_is_new([*plan.problems, *plan.notes, *notes])
+            self._say_what_is_new([*plan.problems, *plan.notes, *notes, *failed_before])
             self._remember()
 
     def _remember(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from tuned_epyc.host import cpuset_partition, cpusets, kernel, pins, tasks
+from tuned_epyc.host import cgroups, cpuset_partition, cpusets, kernel, pins, tasks
 from tuned_epyc.host.drivers import irqbalance
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import CpuSet
@@ -22,6 +22,7 @@ class Lookout:
         self._irqs, self.machine = host.entries("/proc/irq"), read_machine(host)
         self._threads = tasks.kernel_thread_ids(host)
         self._partition = cpuset_partition.state(host)
+        self._slices: set[str] = set()
         self._erases_pins = not kernel.keeps_pins(host)
         self._has_cpusets = cpusets.is_controller_on(host)
         self._pins: set[tuple[int, CpuSet]] = set()
@@ -44,7 +45,11 @@ class Lookout:
         if Cause.CPUSET_CHANGE in watched:
             causes |= self._poll_pins() if self._erases_pins else Cause.NONE
             state, self._partition = self._partition, cpuset_partition.state(host)
-            if state != self._partition and "invalid" in self._partition:
+            slices, self._slices = self._slices, set(cgroups.slices(host, cgroups.POOLS))
+            is_broken = state != self._partition and "invalid" in self._partition
+            # A slice that is no pool has no CPUs of its own, and so those of all pools.
+            new = (f"{cgroups.folder_of(name)}/cpuset.cpus" for name in self._slices - slices)
+            if is_broken or not all(map(host.get, new)):
                 causes |= Cause.CPUSET_CHANGE
         return causes
 

@@ -26,12 +26,17 @@ def present(host: Host) -> set[tuple[int, CpuSet]]:
 
 
 @contextlib.contextmanager
-def kept(host: Host, journal: JournalPart, *, may_be_erased: bool = True) -> Iterator[None]:
-    """Goes around a change of cpusets. A pin that it cuts short comes back when it can."""
+def kept(
+    host: Host, journal: JournalPart, *, may_be_erased: bool, may_be_cut: bool = False
+) -> Iterator[None]:
+    """Goes around a change of cpusets. A pin that it cuts short comes back when it can.
+
+    The flags say what the kernel may have done since the last scan. All else is an owner's doing.
+    """
     if kernel.keeps_pins(host):
         yield
         return
-    pins = _scan(host, journal, may_be_erased)
+    pins = _scan(host, journal, may_be_erased, may_be_cut)
     with contextlib.suppress(JournalError):  # A full disk must not stop a rollback.
         journal.replace({key: pack(cpus) for key, cpus in pins.items()})
     try:
@@ -49,6 +54,13 @@ def kept(host: Host, journal: JournalPart, *, may_be_erased: bool = True) -> Ite
         journal.forget(settled)
 
 
+def forget_kernel_threads(host: Host, journal: JournalPart) -> None:
+    """Only a partition erases their pins, and those may be our own steering."""
+    journal.forget(
+        key for key in journal.originals if (task := tasks.find(host, key)) and task.is_kernel
+    )
+
+
 def forget_all_that_is_back(host: Host, journal: JournalPart) -> None:
     """Linux 5.10 drops the offline CPUs from a pin, so that one waits for them."""
     offline = offline_cpus(host)
@@ -60,7 +72,9 @@ def forget_all_that_is_back(host: Host, journal: JournalPart) -> None:
     )
 
 
-def _scan(host: Host, journal: JournalPart, may_be_erased: bool) -> dict[str, CpuSet]:
+def _scan(
+    host: Host, journal: JournalPart, may_be_erased: bool, may_be_cut: bool
+) -> dict[str, CpuSet]:
     earlier = journal.originals
     watched = {int(key.split()[0]) for key in earlier}
     pins = {}
@@ -72,9 +86,10 @@ def _scan(host: Host, journal: JournalPart, may_be_erased: bool) -> dict[str, Cp
             if not task or not task.is_movable:
                 continue
             before = cpuset.parse(earlier.get(task.key, ""))
-            is_erased = may_be_erased and cpus == group.cpus
+            is_erased = cpus == group.cpus and may_be_erased
+            is_cut = cpus < before and may_be_cut
             # Anything but what the kernel made of the earlier pin is its owner's new choice.
-            if before and (is_erased or cpus == (before & group.cpus or group.cpus)):
+            if before and (is_erased or is_cut or cpus == (before & group.cpus or group.cpus)):
                 pins[task.key] = before
             elif cpus != group.cpus:
                 pins[task.key] = tasks.requested_cpus(host, thread) or cpus

@@ -57,11 +57,17 @@ def decode(document: dict[str, Any]) -> Plan:
         problems=tuple(Problem(*problem) for problem in document["problems"]),
         sections=tuple(Section(*section) for section in document["sections"]),
         variables=document["variables"],
-        allotments={
-            role: Allotment(request, cpuset.parse(cpus), cpuset.parse(considered), is_listed)
-            for role, (request, cpus, considered, is_listed) in document["allotments"].items()
-        },
+        allotments=_allotments(document["allotments"]),
+        dormant=_allotments(document["dormant"]),
+        last_found=document["last_found"],
     )
+
+
+def _allotments(stored: dict[str, list[Any]]) -> dict[str, Allotment]:
+    return {
+        role: Allotment(request, cpuset.parse(cpus), cpuset.parse(considered), is_listed)
+        for role, (request, cpus, considered, is_listed) in stored.items()
+    }
 
 
 def _settings(documents: list[dict[str, Any]]) -> Iterator[Setting]:

@@ -57,7 +57,7 @@ def previous(
         return plan
     if plan.allotments:
         say(Remark("layout", "the machine has another shape now, so the pools are placed afresh"))
-    return replace(plan, layout=NO_PLAN.layout, settings=(), allotments={})
+    return replace(plan, layout=NO_PLAN.layout, settings=(), allotments={}, dormant={})
 
 
 def last_good(tree: Tree, profile: str) -> Plan | None:
@@ -90,7 +90,8 @@ def _remembered(tree: Tree, profile: str | None) -> tuple[Plan, Shape | None]:
         document = json.loads(tree.read(REMEMBERED))
         plan, (present, levels) = plan_format.decode(document), document["shape"]
         shape = Shape(cpuset.parse(present), tuple(tuple(map(cpuset.parse, n)) for n in levels))
-    return plan if plan.profile == profile else replace(NO_PLAN, allotments=plan.allotments), shape
+    places = replace(NO_PLAN, allotments=plan.allotments, dormant=plan.dormant)
+    return plan if plan.profile == profile else places, shape
 
 
 def _save_remembered(host: Host, plan: Plan, shape: Shape) -> None:

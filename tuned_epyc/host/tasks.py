@@ -85,6 +85,11 @@ def requested_cpus(tree: Tree, thread: int) -> CpuSet:
     return cpuset.parse("".join(re.findall(r"Cpus_allowed_list:\s+(\S+)", status)))
 
 
+def requested_text(tree: Tree, key: str) -> str:
+    task = find(tree, key)
+    return cpuset.pack(requested_cpus(tree, task.id)) if task else ""
+
+
 def movable_kernel_thread(tree: Tree, thread: int) -> Task | None:
     """vhost's threads belong to the cgroup of their VM."""
     task = read(tree, thread)

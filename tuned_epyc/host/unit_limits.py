@@ -8,9 +8,11 @@ set-property, which may be an administrator's, so that file is put back.
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tuned_epyc.errors import HostError
 from tuned_epyc.host.journal import JournalError, JournalPart
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import RUNTIME_UNITS, Systemd, kind_of
@@ -42,13 +44,18 @@ def has_drop_in(host: Host, unit: str, limit: Limit) -> bool:
     return host.get(_drop_in(unit)) == _text(unit, limit)
 
 
-def has_any_drop_in(host: Host, unit: str) -> bool:
-    return host.exists(_drop_in(unit))
+def cpus_in_drop_in(host: Host, unit: str) -> CpuSet:
+    return cpuset.parse("".join(re.findall("AllowedCPUs=(.+)", host.get(_drop_in(unit)))))
 
 
 def write_drop_in(host: Host, unit: str, limit: Limit) -> None:
-    if not has_drop_in(host, unit, limit):
-        host.save(_drop_in(unit), _text(unit, limit) + "\n")
+    try:
+        if not has_drop_in(host, unit, limit):
+            host.save(_drop_in(unit), _text(unit, limit) + "\n")
+    except OSError as error:
+        raise HostError(
+            f"cannot write {_drop_in(unit)}: {error.strerror}; make room there"
+        ) from None
 
 
 def remove_drop_in(host: Host, unit: str) -> None:

@@ -37,7 +37,7 @@ def run(text: str) -> str:
         if name == "order":
             variables_file.check_order(section)
         elif name == "read":
-            variables_file.substitute(section)
+            variables_file.substitute(section, may_be_missing=_has_defaults(load.profile, defined))
             report.notes += variables_file.check_replaced(load)
         else:
             report.variables = _checked(defined.get_env())
@@ -70,6 +70,14 @@ def fall_back(profile: LoadedProfile, why: str) -> bool:
     return True
 
 
+def _has_defaults(profile: LoadedProfile, defined: Variables) -> bool:
+    """Says whether the last good variables are those that the profile has without a file."""
+    plan = None if planned_machine.get() else plans.last_good(Host(), profile.name)
+    last = plan.variables if plan and plan.profile == profile.name else {}
+    now = defined.get_env()
+    return all(last[n] == now.get(consts.ENV_PREFIX + n) for n in variables.VARIABLES if n in last)
+
+
 def _define_last_good(defined: Variables, profile: str) -> None:
     """Stock sections use variables too, epyc_thp among them."""
     if plan := plans.last_good(Host(), profile):
@@ -83,10 +91,19 @@ def _checked(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in defined.items() if not name.startswith("_epyc")}
 
 
+def _is_meant_for_variables(unit: Unit) -> bool:
+    has_variables = any(name == "include" or name in variables.VARIABLES for name in unit.options)
+    return has_variables and unit.type not in ("variables", *POLICIES)
+
+
 def _check_units(units: Iterable[Unit]) -> None:
     """TuneD skips a plugin that it cannot load, and then passes verify."""
     for unit in units:
         loader.priority_of(unit)
+        if unit.enabled and _is_meant_for_variables(unit):
+            raise InputError(
+                f"[{unit.name}] is no section that TuneD knows; did you mean variables?"
+            )
         if not unit.enabled or not unit.type.lower().startswith(("epyc_", "epyc-")):
             continue
         if unit.type not in POLICIES:

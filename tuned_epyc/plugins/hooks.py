@@ -7,6 +7,7 @@ overtakes a restart. And a rollback may have to wait for CPUs that are offline.
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 
@@ -48,8 +49,9 @@ def finish(host: Host) -> None:
         elif time.monotonic() >= due or online != online_cpus(host):
             online = online_cpus(host)
             time.sleep(0.5)  # Older kernels update their cpusets a moment after CPU hotplug.
-            reconciler.restore(host, unless_applied=True)
-            due, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
+            has_failed = reconciler.restore(host, unless_applied=True)
+            due = time.monotonic() + pause if has_failed else math.inf
+            pause = min(2 * pause, _LONGEST_PAUSE)
             continue
         time.sleep(1)
 

@@ -139,7 +139,10 @@ def _restart_if_loaded(host: Host) -> None:
     """A daemon keeps the code that it has imported, and systemd the unit that it has read."""
     systemd = Systemd(host)
     with contextlib.suppress(HostError):
-        if systemd.is_running and systemd.get(TUNED_UNIT, "NeedDaemonReload"):
+        if not systemd.is_running:
+            return
+        is_read = unit_files.DROP_IN in systemd.get(TUNED_UNIT, "DropInPaths")
+        if is_read != host.exists(unit_files.DROP_IN):
             systemd.reload()
-        if systemd.is_running and host.exists(journal.STATE_FOLDER):
+        if host.exists(journal.STATE_FOLDER):
             systemd.restart_if_running(TUNED_UNIT)

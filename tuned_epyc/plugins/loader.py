@@ -35,6 +35,11 @@ class _Unevaluated(StockVariables):  # type: ignore[misc]
         pass
 
 
+class _WithoutCommands(StockVariables):  # type: ignore[misc]
+    def add_variable(self, variable: str, value: str | None) -> None:
+        super().add_variable(variable, "unknown" if value and "${f:exec:" in value else value)
+
+
 class _Overridden(StockVariables):  # type: ignore[misc]
     """As if the variables file were another, or ended with more lines."""
 
@@ -77,6 +82,11 @@ def plugins_used(names: str) -> frozenset[str]:
     """Those of ours that the profile starts on this host."""
     units = _load(names, locate.profile_folders(), _Unevaluated()).units.values()
     return frozenset(unit.type for unit in units if _is_started(unit))
+
+
+def check_assertions(names: str) -> None:
+    """Raises InputError for a stock profile that TuneD will refuse. It runs no ${f:exec}."""
+    _load(names, locate.profile_folders(), _WithoutCommands())
 
 
 def stock_options(names: str, plugin: str) -> dict[str, str]:

@@ -98,12 +98,14 @@ class Session:
         self.close()
         with self._guard("roll back"):
             try:
-                kept, is_left = successor.handover(self._host, self._profile_name, depth)
+                kept, is_left, is_guess = successor.handover(self._host, self._profile_name, depth)
             except (HostError, InputError):  # Nothing is released on a guess.
                 rollback.finish_later(self._host)
                 return
             for failure in rollback.run(self._host, kept, is_left=is_left):
                 say(failure)
+            if is_guess:
+                rollback.finish_later(self._host)
 
     def close(self) -> None:
         """Undoes nothing: with daemon=0 it comes straight after apply."""

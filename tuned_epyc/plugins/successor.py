@@ -19,6 +19,7 @@ from tuned_epyc.policy.planner import POLICIES
 class Handover(NamedTuple):
     kept_plugins: frozenset[str] = frozenset()
     is_left: bool = False  # The administrator has chosen to do without our plugins.
+    is_guess: bool = False  # The finisher must check what TuneD really does.
 
 
 KEEP_ALL = Handover(frozenset(POLICIES))
@@ -48,5 +49,10 @@ def handover(host: Host, profile: str, rollback: bool | int) -> Handover:
 
 def handover_to(successor: str, profile: str) -> Handover:
     used = loader.plugins_used(successor) if successor.split() else frozenset()
+    if successor.split() and not used:
+        try:
+            loader.check_assertions(successor)
+        except InputError:  # As for cpu-partitioning without its CPUs, this profile comes back.
+            return Handover(KEEP_ALL.kept_plugins - {"epyc_numa"}, is_guess=True)
     # Another profile's stock [sysctl] may set the NUMA knobs, and must find their originals.
     return Handover(used if successor == profile else used - {"epyc_numa"}, is_left=not used)

@@ -10,8 +10,9 @@ _FOLDER = "/usr/lib/systemd/system"
 _HOOK = "/usr/bin/python3 -I -m tuned_epyc.plugins.hooks"
 _IF_TUNED = f"-/bin/sh -c 'test ! -e {JOURNAL} || exec {_HOOK}"
 
+DROP_IN = f"{_FOLDER}/{TUNED_UNIT}.d/tuned-epyc.conf"
 FILES = {
-    f"{_FOLDER}/{TUNED_UNIT}.d/tuned-epyc.conf": f"""\
+    DROP_IN: f"""\
 # Restores the tuning of tuned-epyc when TuneD starts or stops without it.
 [Service]
 ExecStartPre={_IF_TUNED} before-start'

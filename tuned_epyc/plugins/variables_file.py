@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cache
 
-from tuned_epyc.errors import InputError, some
+from tuned_epyc.errors import InputError, quote, some
 from tuned_epyc.plugins.internals import Load
 from tuned_epyc.plugins.loader import planned_machine
 from tuned_epyc.plugins.session import say
@@ -19,7 +20,7 @@ def _clean_copy() -> int:
     return os.memfd_create("tuned-epyc-variables")
 
 
-def substitute(section: MutableMapping[str, str]) -> None:
+def substitute(section: MutableMapping[str, str], *, may_be_missing: bool) -> None:
     """Points the include that follows at a clean copy of its file.
 
     TuneD's parsers skip a whole file for one bad line, join an indented line to the one before,
@@ -30,8 +31,16 @@ def substitute(section: MutableMapping[str, str]) -> None:
     with open(section["include"], "w", encoding="utf-8") as copy:
         for name in section:
             variables.real_name(name, typed=False)
+            is_near = difflib.get_close_matches(name.lower()[:80], ["include"], 1, 0.85)
+            if is_near and name != "include" and section[name].startswith("/"):
+                raise InputError(f"[variables] has {quote(name)}; did you mean include?")
         check_order(section)
         if path not in ("", "none"):
+            if not may_be_missing and not os.path.exists(path):
+                raise InputError(
+                    f"{path} is missing, and the tuning that is in force came from a variables "
+                    "file; fix the path, or create an empty file to get the defaults"
+                )
             copy.writelines(f"{name}={value}\n" for name, value in _read_file(path).items())
 
 

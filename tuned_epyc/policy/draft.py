@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -22,6 +22,9 @@ class Draft:
     previous: Plan
     layout: Layout
     allotments: Mapping[str, Allotment]
+    dormant: Mapping[str, Allotment]
+    unedited: Collection[str]  # These sections have the options that they had.
+    last_found: dict[str, list[str]] = field(default_factory=dict)
     settings: list[Setting] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[Remark] = field(default_factory=list)

@@ -89,7 +89,9 @@ def _amounts(draft: Draft, options: Options) -> dict[int, Amount]:
         nodes = options[NODES]
         if isinstance(nodes, Selector):
             cpus = draft.select("nodes", nodes)
-            amounts = {n.id: per_node for n in machine.nodes if n.has_memory and n.cpus & cpus}
+            held = _nodes_of_offline_cpus(draft, options.section, nodes)
+            chosen = (n for n in machine.nodes if n.cpus & cpus or n.id in held)
+            amounts = {node.id: per_node for node in chosen if node.has_memory}
             if not amounts:
                 raise FitError(f"nodes: no node of {nodes.text} has memory; name other nodes")
         else:
@@ -103,6 +105,14 @@ def _amounts(draft: Draft, options: Options) -> dict[int, Amount]:
         draft.problem(options.section, FitError(message))
     merged = {**amounts, **named}
     return {node: amount for node, amount in merged.items() if amount and node in usable}
+
+
+def _nodes_of_offline_cpus(draft: Draft, section: str, selector: Selector) -> set[int]:
+    """A selector sees only online CPUs, and a node must keep its pages without them."""
+    has_pool_moved = selector.uses("role") and draft.layout.pools != draft.previous.layout.pools
+    if not draft.facts.offline_cpus or section not in draft.unedited or has_pool_moved:
+        return set()
+    return {pool.node for pool in draft.previous.of(Hugepages) if pool.section == section}
 
 
 def _with_settled_size(draft: Draft, number: int) -> Node:

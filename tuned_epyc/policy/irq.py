@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -100,21 +101,41 @@ def _owners(draft: Draft, sections: Sequence[Options]) -> Iterator[tuple[Options
     matches.sort(key=lambda pair: ("*" in pair[1].include, pair[0].section == "epyc_irq"))
     devices = draft.machine.devices
     unowned = {device.address: device for device in devices}
-    for options, match in matches:
-        absent = [pattern for pattern in match.named if not _finds(devices, pattern)]
-        for pattern in absent:
-            draft.problem(options.section, WaitingError(_no_device(devices, pattern), pattern))
-        # One profile may exclude a device that only some machines of a fleet have.
-        for pattern in (pattern for pattern in match.exclude if not _finds(devices, pattern)):
-            draft.note(options.section, _no_device(devices, pattern))
-        # A device that only lost its name stays with its section.
-        had = {route.device for route in _earlier_routes(draft, options)} if absent else set()
-        taken = [d for d in unowned.values() if match.takes(d) or d.address in had]
+    for options, written in matches:
+        match = _with_renamed_devices(draft, options.section, written)
+        taken = [device for device in unowned.values() if match.takes(device)]
         yield options, [unowned.pop(device.address) for device in taken]
 
 
-def _finds(devices: Sequence[Device], pattern: str) -> bool:
-    return any(_fits(device, pattern) for device in devices)
+def _with_renamed_devices(draft: Draft, section: str, match: Match) -> Match:
+    """A glob that finds nothing stands for the devices that it last found."""
+    devices, earlier, absent = draft.machine.devices, draft.previous.last_found, []
+    for pattern in (*match.named, *match.exclude):
+        found = [device.address for device in devices if _fits(device, pattern)]
+        draft.last_found[pattern] = found or [*earlier.get(pattern, ())]
+        absent += [] if found else [pattern]
+    # One profile may exclude a device that only some machines of a fleet have. But where such
+    # an exclusion takes the place of one that had found its device, it is a slip.
+    old = (s.options.get("match", "") for s in draft.previous.sections if s.name == section)
+    dropped = {p for text in old for p in _exclusions(text) if p not in match.exclude}
+    has_lost_one = any(earlier.get(pattern) for pattern in dropped)
+    for pattern in absent:
+        if pattern in match.named or (has_lost_one and pattern not in earlier):
+            draft.problem(section, WaitingError(_no_device(devices, pattern), pattern))
+        else:
+            draft.note(section, _no_device(devices, pattern))
+    return Match(
+        *(
+            (*patterns, *(a for p in patterns if p in absent for a in draft.last_found[p]))
+            for patterns in (match.include, match.exclude)
+        )
+    )
+
+
+def _exclusions(text: str) -> tuple[str, ...]:
+    with contextlib.suppress(InputError):
+        return (MATCH.read("match", text) or Match((), ())).exclude
+    return ()
 
 
 def _no_device(devices: Sequence[Device], pattern: str) -> str:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from tuned_epyc.errors import FitError, InputError
+from tuned_epyc.errors import FitError, InputError, WaitingError
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.policy import allocation, selectors, values
@@ -55,9 +55,34 @@ class _Share(NamedTuple):
 
 
 def divide(
+    machine: Machine,
+    requests: Mapping[str, Request | None],
+    before: Mapping[str, Allotment],
+    dormant: Mapping[str, Allotment],
+) -> Division:
+    """requests begins with housekeeping, which must fit. None asks to leave a role as it is.
+
+    A pool that was removed, and is back unchanged, gets its old CPUs if nothing else needs them.
+    """
+    revived, taken = {}, union(before[role].cpus for role in requests if role in before)
+    taken -= before[HOUSEKEEPING_ROLE].cpus if before else NO_CPUS
+    for role, request in requests.items():
+        old = None if role in before else dormant.get(role)
+        if old and request and request.text == old.request and old.cpus.isdisjoint(taken):
+            revived[role], taken = old, taken | old.cpus
+    plain = _divide(machine, requests, before)
+    with contextlib.suppress(FitError):
+        again = _divide(machine, requests, {**before, **revived}) if revived else plain
+        if again.allotments.keys() - {_LEFTOVER} >= plain.allotments.keys() - {_LEFTOVER} and (
+            again.misfits.keys() - revived.keys() <= plain.misfits.keys()
+        ):
+            return again
+    return plain
+
+
+def _divide(
     machine: Machine, requests: Mapping[str, Request | None], before: Mapping[str, Allotment]
 ) -> Division:
-    """requests begins with housekeeping, which must fit. None asks to leave a role as it is."""
     before = _with_returned_cpus(machine, before)
     staying = {
         role: before[role]._replace(request=request.text) if request else before[role]
@@ -148,7 +173,10 @@ def _place(
         old, request = before[role], edited[role]
         if request.amount:
             usable = named[role] - ((owned | housekeeping) - old.cpus)
-            shares[role] = _counted_share(machine, request, old, usable, contested)
+            try:
+                shares[role] = _counted_share(machine, request, old, usable, contested)
+            except FitError as error:
+                return {}, {role: error}
         else:
             shares[role] = _Share((old.cpus & named[role]) - housekeeping, 0)
     holders = {**staying, **{role: share.kept for role, share in shares.items()}}
@@ -187,6 +215,8 @@ def _counted_share(
     if was and is_alike and 0 < was.amount <= request.amount:
         return _Share(old.cpus, request.amount - was.amount)  # With its offline CPUs.
     own = [unit for unit in request.units(machine) if unit & old.cpus and unit <= usable]
+    if is_alike and len(own) < request.amount and (offline := pack(old.cpus - machine.cpus)):
+        raise WaitingError(f"its CPUs {offline} are offline; bring them back to shrink it", offline)
     uncontested = [unit for unit in own if unit.isdisjoint(contested)]
     count = min(request.amount, len(own))
     kept = request.take(machine, union(uncontested if len(uncontested) >= count else own), count)

@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
 from tuned_epyc.machine.model import Link, Machine, index_by_cpu
 from tuned_epyc.policy.draft import Draft
@@ -47,7 +46,7 @@ def _by_queue(routes: Sequence[Route], patterns: Iterable[str]) -> list[CpuSet]:
 def _pair_transmit_maps(draft: Draft, link: Link, routes: Sequence[Route]) -> None:
     """A link without maps spreads its flows by hash, and is left to do so."""
     earlier = (m for m in draft.previous.of(TransmitMaps) if m.ifindex == link.ifindex)
-    senders = link.mapped_cpus | union(cpuset.parse(text) for m in earlier for text in m.maps)
+    senders = link.mapped_cpus | union(maps.senders for maps in earlier)
     if not senders or link.transmit_queues < 2:
         return
     first = routes[0]
@@ -61,7 +60,15 @@ def _pair_transmit_maps(draft: Draft, link: Link, routes: Sequence[Route]) -> No
     maps = tuple(pack(one_class[queue % size]) for queue in range(link.transmit_queues))
     reason = "each packet completes near its sender"
     draft.settings.append(
-        TransmitMaps(first.section, reason, first.device, link.name, link.ifindex, maps)
+        TransmitMaps(
+            first.section,
+            reason,
+            first.device,
+            link.name,
+            link.ifindex,
+            maps,
+            senders | union(one_class),
+        )
     )
 
 

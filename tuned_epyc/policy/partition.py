@@ -21,12 +21,14 @@ from tuned_epyc.policy.settings import (
     pool_slice,
 )
 
+# A dash would nest one slice inside another.
+_POOL_NAME = re.compile(r"[A-Za-z0-9_]{1,64}")
+
 
 def _check_pool_name(name: str) -> None:
     if name == LEFTOVER_POOL:
         raise InputError("this name is kept for what no pool claims; choose another")
-    # A dash would nest one slice inside another.
-    if not re.fullmatch(r"[A-Za-z0-9_]{1,64}", name):
+    if not _POOL_NAME.fullmatch(name):
         raise InputError("a pool's name has up to 64 letters, digits and underscores")
 
 
@@ -49,6 +51,8 @@ MEMORY = Option(
 )
 BOOT = Option("boot", values.switch, "off", "Plans kernel arguments; the epyc-boot profile sets it")
 OPTIONS = (HOUSEKEEPING, ISOLATION, POOL, MEMORY, BOOT)
+
+_MOST_DORMANT = 64
 
 DEFAULT_IRQ_MASK = "/proc/irq/default_smp_affinity"
 WORKQUEUE_MASK = "/sys/devices/virtual/workqueue/cpumask"
@@ -87,11 +91,11 @@ def _isolate_nothing(draft: Draft, options: Options) -> None:
 
 
 def _divide(draft: Draft, options: Options) -> None:
-    machine, section, before = draft.machine, options.section, draft.previous.allotments
-    requests = _requests(draft, options)
+    machine, section = draft.machine, options.section
     unlisted = _replaced_pools_in_use(draft, options)
+    requests = {**_requests(draft, options), **dict.fromkeys(unlisted)}
     try:
-        allotments, misfits = divide(machine, {**requests, **dict.fromkeys(unlisted)}, before)
+        allotments, misfits = divide(machine, requests, draft.allotments, draft.dormant)
     except FitError as error:
         raise error.about("housekeeping") from None
     for role, misfit in misfits.items():
@@ -107,7 +111,10 @@ def _divide(draft: Draft, options: Options) -> None:
             raise FitError(message)
         draft.note(section, message)
         return
-    draft.layout, draft.allotments = Layout(options[ISOLATION], housekeeping, pools), allotments
+    draft.layout = Layout(options[ISOLATION], housekeeping, pools)
+    gone = {**draft.dormant, **draft.allotments}.items()
+    dormant = [(role, own) for role, own in gone if role not in allotments and own.request]
+    draft.allotments, draft.dormant = allotments, dict(dormant[-_MOST_DORMANT:])
     roles = draft.layout.roles.values()
     if split := [core for core in machine.cores if not any(core <= role for role in roles)]:
         draft.note(section, f"the layout splits the cores of CPUs {pack(union(split))}")
@@ -139,8 +146,8 @@ def _replaced_pools_in_use(draft: Draft, options: Options) -> list[str]:
             continue
         if unit in draft.facts.busy_slices and (has_new_name or not before[role].is_listed):
             message = (
-                f"pool.{name} is gone from the profile, and keeps its CPUs while work runs in "
-                f"{unit}; put the line back, or stop that work and apply the profile again"
+                f"pool.{name} is gone from the profile, and keeps its CPUs while {unit} is in "
+                "use; put the line back, or move its services and apply the profile again"
             )
             draft.problem(options.section, WaitingError(message, unit), f"pool.{name}")
             roles.append(role)
@@ -178,6 +185,11 @@ def _make_slices(draft: Draft, options: Options) -> None:
         draft.settings.append(
             Slice(section, reason, pool_slice(name), cpus, bound.get(name, NO_CPUS))
         )
+    # The services of a pool that has no CPUs yet must not get those of the other pools.
+    for name in (name for name in options.members(POOL) if name not in layout.pools):
+        if _POOL_NAME.fullmatch(name) and (leftover := layout.pools.get(LEFTOVER_POOL)):
+            reason = f"pool {name} is not placed, so it shares isolated"
+            draft.settings.append(Slice(section, reason, pool_slice(name), leftover, NO_CPUS))
     _note_manager_affinity(draft, section)
     if layout.isolation == "confine":
         label = "processes outside the pools"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import or_
@@ -116,6 +116,8 @@ class Plan:
     sections: tuple[Section, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     allotments: Mapping[str, Allotment] = field(default_factory=dict)  # By role.
+    dormant: Mapping[str, Allotment] = field(default_factory=dict)  # Of pools that were removed.
+    last_found: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Devices, by glob.
 
     def of(self, kind: type[S]) -> list[S]:
         return [setting for setting in self.settings if isinstance(setting, kind)]
@@ -146,7 +148,8 @@ class Facts:
     has_nohz_full: bool = True
     keeps_pins: bool = True
     manager_cpus: CpuSet = NO_CPUS  # The CPUAffinity= of system.conf, if it has one.
-    busy_slices: frozenset[str] = frozenset()  # The pools' slices that work is running in.
+    busy_slices: frozenset[str] = frozenset()  # Work runs in these pools, or is set up to.
+    offline_cpus: CpuSet = NO_CPUS
     # By node: the bytes that are available, plus those that are in hugepages already.
     page_room: Mapping[int, int] = field(default_factory=dict)
     original_pages: Mapping[tuple[int, int], int] = field(default_factory=dict)  # By node and size.

@@ -35,7 +35,7 @@ def default_layout(machine: Machine) -> Layout:
 
 def make_plan(profile: Profile, machine: Machine, facts: Facts, previous: Plan = NO_PLAN) -> Plan:
     """A section that is wrong, or whose edit does not fit, is planned as it last was."""
-    problems = list(_mistakes(profile))
+    problems = list(_mistakes(profile, previous))
     while True:
         wrong = dict.fromkeys(problem.section for problem in problems)
         sections = _last_good_sections(profile, previous, wrong)
@@ -64,6 +64,8 @@ def make_plan(profile: Profile, machine: Machine, facts: Facts, previous: Plan =
         sections,
         previous.variables if profile.refusal else profile.variables,
         draft.allotments,
+        draft.dormant,
+        draft.last_found,
     )
 
 
@@ -80,7 +82,9 @@ def moved_by_repack(plan: Plan, machine: Machine) -> list[str]:
 def _draft(
     name: str, sections: Sequence[Section], machine: Machine, facts: Facts, previous: Plan
 ) -> Draft:
-    draft = Draft(name, machine, facts, previous, default_layout(machine), previous.allotments)
+    unedited = {section.name for section in sections if section in previous.sections}
+    layout, allotments, dormant = default_layout(machine), previous.allotments, previous.dormant
+    draft = Draft(name, machine, facts, previous, layout, allotments, dormant, unedited)
     for plugin, policy in POLICIES.items():
         parsed = (Options(s, policy.options) for s in sections if s.plugin == plugin)
         # What another release stored as good may not be good to this one.
@@ -90,7 +94,7 @@ def _draft(
     return draft
 
 
-def _mistakes(profile: Profile) -> Iterator[Problem]:
+def _mistakes(profile: Profile, previous: Plan) -> Iterator[Problem]:
     """These would be wrong on any machine."""
     if profile.refusal:
         message = f"{profile.refusal}. The last good tuning stays until that is fixed"
@@ -103,6 +107,14 @@ def _mistakes(profile: Profile) -> Iterator[Problem]:
     for section in untyped:
         message = f"it names no plugin, so it is skipped; add type={section.plugin} to it"
         yield Problem.of(section.name, UnknownNameError(message))
+        # With a slip in its name, its lines are missing from the section that a parent has too.
+        for now in (s for s in profile.sections if s.plugin == section.plugin):
+            had = next(
+                (old.options for old in previous.sections if old.name == now.name), now.options
+            )
+            if any(had.get(option) != now.options.get(option) for option in section.options):
+                message = f"[{section.name}] may be meant for it; fix that name"
+                yield Problem.of(now.name, UnknownNameError(message))
     for plugin in (plugin for plugin, policy in POLICIES.items() if policy.is_single):
         names = [s.name for s in (*profile.sections, *untyped) if s.plugin == plugin]
         for name in names if len(names) > 1 else ():

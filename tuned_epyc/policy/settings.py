@@ -174,6 +174,7 @@ class TransmitMaps(Setting):
     link: str
     ifindex: int
     maps: tuple[str, ...]
+    senders: CpuSet  # All the CPUs that are to have a queue, online or not.
 
     @property
     def label(self) -> str:

@@ -28,7 +28,9 @@ def main(arguments: Namespace) -> int:
         raise InactiveError
     machine = read_machine(host)
     profile = planning.load(active.profile, machine)
-    fresh = make_plan(profile, machine, facts.gather(host, machine), replace(active, allotments={}))
+    fresh = make_plan(
+        profile, machine, facts.gather(host, machine), replace(active, allotments={}, dormant={})
+    )
     # A pool that a fresh plan leaves out would lose its CPUs.
     others = {section.name for section in profile.sections if section.plugin != "epyc_partition"}
     if problems := [problem for problem in fresh.problems if problem.section not in others]:

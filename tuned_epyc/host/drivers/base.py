@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
 from tuned_epyc.policy.plan import Remark
 from tuned_epyc.policy.settings import Setting
 
+_WAITING = ".waiting"  # This part of the journal has what an unfinished restore has left.
 S = TypeVar("S", bound=Setting)
 
 
@@ -62,7 +63,9 @@ class Context:
         self.unfinished: list[str] = []  # The keys of the settings that need another round.
 
     def journal_of(self, driver: Driver[Any], name: str) -> JournalPart:
-        assert name in (driver.name, *driver.other_parts), "a driver reads only its own journal"
+        assert name.removesuffix(_WAITING) in (driver.name, *driver.other_parts), (
+            "a driver reads only its own journal"
+        )
         return self._journal.part(name)
 
     @cached_property
@@ -110,12 +113,31 @@ class Driver(Generic[S]):
 
     def release(self, kept: Sequence[S]) -> None:
         """Restores what the journal holds and these settings do not need."""
-        restored = []
-        for key, original in self.stale(kept).items():
-            with self.attempt("rollback", f"restore {key}"), suppress(WaitingError):
-                self.restore(key, original)
+        stale, restored = self.stale(kept), []
+        waiting = self.context.journal_of(self, self.name + _WAITING)
+        waiting.forget(waiting.originals.keys() - stale.keys())
+        left = {}
+        for key, original in stale.items():
+            with self.attempt("rollback", f"restore {key}"):
+                # What someone else has set since the rollback is theirs.
+                if key not in waiting.originals or waiting.originals[key] == self.value_of(key):
+                    try:
+                        self.restore(key, original)
+                    except WaitingError:
+                        left[key] = self.value_of(key)
+                        continue
                 restored.append(key)
+        waiting.forget([*restored, *(k for k in left if left[k] != waiting.originals.get(k))])
+        waiting.remember(left, must_save=False)
         self.journal.forget(restored)
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.context.journal_of(self, self.name + _WAITING).originals)
+
+    def value_of(self, key: str) -> str:
+        """A driver whose restore can wait gives the value that the kernel has now."""
+        raise NotImplementedError
 
     @property
     def originals(self) -> Mapping[str, Any]:

@@ -39,7 +39,8 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
     def _suspend(self, setting: SuspendedIrqbalance) -> None:
         # During a boot its start may still be waiting.
         running = self._is_active() or bool(self.context.systemd.job(UNIT))
-        self.journal.remember({setting.key: {"running": running}})
+        before = self.originals.get(setting.key, {"running": False})
+        self.journal.replace({setting.key: {**before, "running": running or before["running"]}})
         if running:
             self.context.systemd.ask_to_stop(UNIT)  # The IRQs' driver waits for it.
             if self.context.is_update:

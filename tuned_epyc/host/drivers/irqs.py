@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host import cgroups, irq_threads
+from tuned_epyc.host import cgroups, irq_threads, tasks
 from tuned_epyc.host.drivers.base import Context, Finding, State, ValueDriver
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack
@@ -90,6 +90,12 @@ class IrqDriver(ValueDriver[Route]):
         except OSError as error:
             if error.errno != errno.ENOENT and not self._is_fixed(irq.number, error):
                 raise
+            return
+        if original not in (_DEFAULT, _LOCAL_DEFAULT):
+            self.context.wait_for_offline(cpuset.parse(original) - cpus)
+
+    def value_of(self, key: str) -> str:
+        return self.host.get(affinity_file(irq.number)) if (irq := self._find(key)) else ""
 
     def check(self, setting: Route) -> Finding:
         actual = self._requested(setting.irq)
@@ -105,8 +111,7 @@ class IrqDriver(ValueDriver[Route]):
         if not outside and threads <= setting.cpus:
             return Finding(setting, State.OK, pack(actual))
         has_had_time = self._count(setting.irq) > max(setting.pending_at, 0) + _INTERRUPTS_TO_MOVE
-        # Only the kernel can put a thread into a partition, and it waits for an interrupt.
-        if not threads <= setting.cpus and (has_had_time or setting.cpus & self._reachable):
+        if not threads <= setting.cpus and (has_had_time or self._can_move_threads(setting)):
             return Finding.of(setting, False, pack(threads), "its thread may run on those CPUs")
         if outside and has_had_time:
             cause = f"the kernel delivers it outside {pack(actual)}, which may have no free vector"
@@ -153,8 +158,12 @@ class IrqDriver(ValueDriver[Route]):
         return cpuset.parse(self.host.read(affinity_file(irq)))
 
     def _is_moving(self, route: Route) -> bool:
-        is_threaded_in_a_partition = route.irq in self._threads and not route.cpus & self._reachable
-        return is_threaded_in_a_partition or bool(self._delivered_outside(route))
+        return route.irq in self._threads or bool(self._delivered_outside(route))
+
+    def _can_move_threads(self, route: Route) -> bool:
+        """Only the kernel moves a bound thread, or one into a partition, at the next interrupt."""
+        threads = (tasks.read(self.host, thread) for thread in self._threads[route.irq])
+        return bool(route.cpus & self._reachable) and all(t.is_movable for t in threads if t)
 
     def _delivered_outside(self, route: Route) -> CpuSet:
         return self.host.cpus(f"/proc/irq/{route.irq}/effective_affinity_list") - route.cpus

@@ -37,12 +37,16 @@ class KernelThreadDriver(Driver[KernelThreads]):
         return []
 
     def release(self, kept: Sequence[KernelThreads]) -> None:
-        if kept or not self.originals:
-            return
         # These were born since the daemon last looked.
-        if self._parent_original:
+        if not kept and self._parent_original and not self.is_waiting:
             self.journal.remember(self._newcomers(dict(self._threads(()))), must_save=False)
         super().release(kept)
+
+    def stale(self, kept: Sequence[KernelThreads]) -> dict[str, str]:
+        return {} if kept else dict(self.originals)
+
+    def value_of(self, key: str) -> str:
+        return tasks.requested_text(self.host, key)
 
     def restore(self, key: str, original: str) -> None:
         if task := tasks.find(self.host, key):

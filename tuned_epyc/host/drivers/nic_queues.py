@@ -28,14 +28,21 @@ class TransmitMapDriver(ValueDriver[TransmitMaps]):
         self._set(setting.link, setting.maps)
 
     def restore(self, key: str, original: list[str]) -> None:
-        """A link may have been renamed. With another queue count, its driver has made new maps."""
-        index = key.split()[1]
-        for link in self.host.entries(NET_FOLDER):
-            is_it = self.host.get(f"{NET_FOLDER}/{link}/ifindex") == index
-            if is_it and len(transmit_map_files(self.host, link)) == len(original):
-                self._set(link, original)
-                pairs = zip(original, self._read(link))
-                self.context.wait_for_offline(union(cpuset.parse(old) - now for old, now in pairs))
+        """With another queue count, the link's driver has made new maps."""
+        if (link := self._link(key)) and len(self._read(link)) == len(original):
+            self._set(link, original)
+            pairs = zip(original, self._read(link))
+            self.context.wait_for_offline(union(cpuset.parse(old) - now for old, now in pairs))
+
+    def value_of(self, key: str) -> str:
+        return " ".join(map(pack, self._read(link))) if (link := self._link(key)) else ""
+
+    def _link(self, key: str) -> str | None:
+        """It may have been renamed."""
+        ifindex, links = key.split()[1], self.host.entries(NET_FOLDER)
+        return next(
+            (n for n in links if self.host.get(f"{NET_FOLDER}/{n}/ifindex") == ifindex), None
+        )
 
     def check(self, setting: TransmitMaps) -> Finding:
         online = self.context.online
@@ -85,6 +92,9 @@ class NapiDriver(Driver[NapiThreads]):
             )
             self._set(task, cpus)
             self.context.wait_for_offline(cpus - tasks.requested_cpus(self.host, task.id))
+
+    def value_of(self, key: str) -> str:
+        return tasks.requested_text(self.host, key)
 
     def check(self, setting: NapiThreads) -> Finding:
         astray = {}

@@ -13,12 +13,13 @@ from tuned_epyc.host.drivers.base import Context, Finding
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.unit_limits import Limit
 from tuned_epyc.machine.cpuset import CpuSet, pack
-from tuned_epyc.policy.settings import CpuSetting, Slice, is_pool_slice
+from tuned_epyc.policy.plan import LEFTOVER_POOL
+from tuned_epyc.policy.settings import POOLS_SLICE, CpuSetting, Slice, is_pool_slice, pool_slice
 
 _MOST_INTRUDERS = 1000
 
 
-def check_slice(context: Context, setting: Slice) -> Finding:
+def check_slice(context: Context, setting: Slice, pools: Container[str]) -> Finding:
     host, folder = context.host, folder_of(setting.name)
     if not unit_limits.has_drop_in(host, setting.name, Limit(setting.cpus, setting.nodes)):
         if not host.exists(f"{folder}/cpuset.cpus"):
@@ -39,9 +40,19 @@ def check_slice(context: Context, setting: Slice) -> Finding:
         return Finding.of(setting, False, pack(cpus), "the kernel gives it other CPUs")
     if setting.nodes and nodes != setting.nodes:
         return Finding.of(setting, False, f"memory of nodes {pack(nodes)}", "it is not bound")
+    if setting.name == POOLS_SLICE and (roaming := _roaming_slices(host, pools)):
+        cause = f"{some(roaming)} is no pool, but may use the CPUs of pools; fix its Slice="
+        return Finding.of(setting, False, pack(cpus), cause)
     if is_pool_slice(setting.name) and (narrowed := _narrowed_by_manager(context, folder, cpus)):
         return Finding.of(setting, False, *narrowed)
     return Finding.of(setting, True, setting.wanted)
+
+
+def _roaming_slices(host: Host, pools: Container[str]) -> list[str]:
+    """The daemon keeps such a slice to the leftover pool, where there is one."""
+    leftover = unit_limits.cpus_in_drop_in(host, pool_slice(LEFTOVER_POOL))
+    cpus = {n: host.cpus(f"{folder_of(n)}/cpuset.cpus") for n in tenants.unknown_pools(host, pools)}
+    return [name for name, own in cpus.items() if not own or own != leftover]
 
 
 def _check_idle_slice(context: Context, setting: Slice) -> Finding:

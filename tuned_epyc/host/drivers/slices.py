@@ -32,7 +32,6 @@ from tuned_epyc.policy.settings import (
 
 # These get their limit even before they exist.
 _USUAL_UNITS = ("init.scope", "system.slice", "user.slice", "machine.slice")
-_ERASERS = Cause.APPLY | Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE
 
 
 def _is_ours(unit: str) -> bool:
@@ -57,13 +56,21 @@ class SliceDriver(Driver[CpuSetting]):
         self._files = context.journal_of(self, unit_limits.JOURNAL_PART)
 
     def apply(self, settings: Sequence[CpuSetting]) -> list[CpuSetting]:
-        if settings:
-            may_be_erased = bool(self.context.causes & _ERASERS)
-            with self.attempt(settings[0].section, "set up the pools"):
-                self._journal_pools(settings)
-                with pins.kept(self.host, self._pins, may_be_erased=may_be_erased):
-                    if self.context.causes != Cause.NEW_PIN:
-                        self._converge(settings)
+        """What systemd or a full disk holds up is raised, so that it is tried again."""
+        if not settings:
+            return []
+        causes = self.context.causes
+        may_be_erased = Cause.CPUSET_CHANGE in causes or (
+            bool(causes & (Cause.APPLY | Cause.CPU_HOTPLUG))
+            and (cpusets.is_controller_on(self.host) or self._is_half_lifted())
+        )
+        self._journal_pools(settings)
+        with pins.kept(self.host, self._pins, may_be_erased=may_be_erased):
+            try:
+                if causes != Cause.NEW_PIN:
+                    self._converge(settings)
+            except OSError as error:
+                self.note(settings[0].section, f"cannot set up the pools: {error.strerror}")
         return []
 
     def _journal_pools(self, settings: Sequence[CpuSetting]) -> None:
@@ -76,13 +83,10 @@ class SliceDriver(Driver[CpuSetting]):
         return cpuset.parse((self.originals.get(POOLS_SLICE) or {}).get("online", ""))
 
     def _converge(self, settings: Sequence[CpuSetting]) -> None:
-        limits = {s.name: Limit(s.cpus, s.nodes) for s in settings if isinstance(s, Slice)}
-        confinement = _confinement(settings)
+        limits, confinement = _limits(settings), _confinement(settings)
         if not self._files.originals and all(self._holds(setting) for setting in settings):
             return
-        for unit, limit in limits.items():
-            unit_limits.write_drop_in(self.host, unit, limit)
-        loaded = self._systemd.loaded(*limits)
+        loaded = self._prepare(settings)
         if confinement and not self._is_confined():
             self._name_tenants(confinement)
         if loaded or confinement:
@@ -92,6 +96,13 @@ class SliceDriver(Driver[CpuSetting]):
         for finding in map(self.check, settings):
             if not finding.passes:
                 self.note(finding.setting.section, f"{finding.setting.label}: {finding.cause}")
+
+    def _prepare(self, settings: Sequence[CpuSetting]) -> set[str]:
+        """Writes the pools' drop-ins, and gives the slices that systemd has loaded already."""
+        self._journal_pools(settings)
+        for unit, limit in _limits(settings).items():
+            unit_limits.write_drop_in(self.host, unit, limit)
+        return self._systemd.loaded(*_limits(settings))
 
     def _holds(self, setting: CpuSetting) -> bool:
         is_plainly_missing = isinstance(setting, Confinement) and not self._is_confined()
@@ -152,7 +163,11 @@ class SliceDriver(Driver[CpuSetting]):
         if self._is_confined() and not confinement and is_idle:
             stale = [*self.originals]  # Under steer, a pool that nobody uses does not run.
         with self.attempt("rollback", "undo the slices"):
-            with pins.kept(self.host, self._pins):
+            if must_dissolve and confinement:
+                self._prepare(kept)  # The partition is opened only if it can be closed again.
+            is_late = not self.originals
+            may_be_erased = was_on or self._is_half_lifted()
+            with pins.kept(self.host, self._pins, may_be_erased=may_be_erased, may_be_cut=is_late):
                 if must_dissolve:
                     cpuset_partition.dissolve(self.host)
                 if must_stay_on and POOLS_SLICE in stale:
@@ -165,8 +180,13 @@ class SliceDriver(Driver[CpuSetting]):
                     cpusets.clear(self.host, [*unlimited, *cgroups.slices(self.host, POOLS)])
                     cpusets.give_back_offline_cpus(self.host)
             self.journal.forget(stale)
+            if not confinement:
+                pins.forget_kernel_threads(self.host, self._pins)
             if not self.originals:
                 pins.forget_all_that_is_back(self.host, self._pins)
+
+    def _is_half_lifted(self) -> bool:
+        return not all(unit_limits.cpus_in_drop_in(self.host, unit) for unit in self.originals)
 
     def _open_pools_slice(self) -> None:
         everything = Limit(self.host.cpus(f"{CPU_FOLDER}/possible"), None)
@@ -180,32 +200,34 @@ class SliceDriver(Driver[CpuSetting]):
         units = [*limits]
         for unit in units:
             unit_limits.remove_drop_in(self.host, unit)
-        if POOLS_SLICE in units:
-            others = dict.fromkeys(cgroups.slices(self.host, POOLS), Limit(NO_CPUS))
-            for unit in sorted({**others, **limits}, key=folder_of):  # The parent widens first.
-                cpusets.write(self.host, unit, limits.get(unit, Limit(NO_CPUS)))
-        else:  # The apply that follows gives the work of a removed pool its CPUs.
-            self._write_cpusets({unit: limits[unit] for unit in units if not _is_ours(unit)})
+        self._widen(limits)
         loaded = _children_first(self._systemd.loaded(*units))
         self._tell({unit: limits[unit] for unit in loaded})
+        self._widen(limits)  # For a child's change, systemd writes the parent's old CPUs again.
         running = (u for u in loaded if _is_ours(u) and self.host.exists(folder_of(u)))
         self._systemd.stop_alone(
             *(unit for unit in running if not cgroups.is_populated(self.host, folder_of(unit)))
         )
 
+    def _widen(self, limits: Mapping[str, Limit]) -> None:
+        if POOLS_SLICE in limits:
+            others = dict.fromkeys(cgroups.slices(self.host, POOLS), Limit(NO_CPUS))
+            for unit in sorted({**others, **limits}, key=folder_of):  # The parent widens first.
+                cpusets.write(self.host, unit, limits.get(unit, Limit(NO_CPUS)))
+        else:  # The apply that follows gives the work of a removed pool its CPUs.
+            self._write_cpusets({unit: limits[unit] for unit in limits if not _is_ours(unit)})
+
     def _original_limit(self, unit: str) -> Limit:
         """An AllowedCPUs= that an administrator has set since ours stays."""
         if _is_ours(unit):
             return Limit(NO_CPUS)
-        now = Limit(unit_limits.configured(self._systemd, unit), None)
-        is_theirs = unit_limits.has_any_drop_in(self.host, unit) and not unit_limits.has_drop_in(
-            self.host, unit, now
-        )
-        return now if is_theirs else Limit(cpuset.parse(self.originals[unit]["cpus"]), None)
+        now = unit_limits.configured(self._systemd, unit)
+        is_ours = unit_limits.cpus_in_drop_in(self.host, unit) in (now, NO_CPUS)
+        return Limit(cpuset.parse(self.originals[unit]["cpus"]) if is_ours else now, None)
 
     def check(self, setting: CpuSetting) -> Finding:
         if isinstance(setting, Slice):
-            return check_slice(self.context, setting)
+            return check_slice(self.context, setting, pools=self.originals)
         others = (unit for unit in self.originals if not _is_ours(unit))
         limits = {unit: self._outside_limit(unit, setting).cpus for unit in others}
         return check_confinement(self.host, setting, limits, pools=self.originals)
@@ -237,6 +259,10 @@ class SliceDriver(Driver[CpuSetting]):
         for unit in _children_first(limits):
             with self.attempt("epyc_partition", f"limit {unit}"):
                 cpusets.write(self.host, unit, limits[unit])
+
+
+def _limits(settings: Sequence[CpuSetting]) -> dict[str, Limit]:
+    return {s.name: Limit(s.cpus, s.nodes) for s in settings if isinstance(s, Slice)}
 
 
 def _children_first(units: Iterable[str]) -> list[str]:
