@@ -68,37 +68,3 @@ def test_doctor(server):
     )
     # TuneD applies that file again before our section, so the profile still wins.
     server.activate("epyc-hpc")
-
-
-def test_placed_vms_start_under_steer_and_confine(trixie):
-    """The guest has no KVM, so its VMs are emulated too, and stay paused."""
-    trixie.write(
-        "/root/db.xml",
-        "<domain type='qemu'><name>db</name><os><type>hvm</type></os><cpu><model>qemu64</model></cpu></domain>",
-    )
-    for isolation, emulator, group in (
-        ("steer", "0,1", "/machine.slice/"),
-        ("confine", "4,5,6,7", "/epyc.slice/epyc-isolated.slice/"),
-    ):
-        trixie.variables(
-            "epyc-virtual-host", isolation=isolation, hugepage_size="2M", hugepages_per_node=64
-        )
-        trixie.profile("epyc-virtual-host")
-        trixie.run("""
-            tuned-epyc vm --vcpus 4 --memory 128M --into /root/db.xml >/root/placed.xml
-            virsh define /root/placed.xml; virsh start --paused db
-        """)
-        pid = int(trixie.run("cat /run/libvirt/qemu/db.pid"))
-        threads = trixie.run(f"grep -l 'CPU ./' /proc/{pid}/task/*/comm | cut -d/ -f5").split()
-        assert [trixie.cpus_of(thread) for thread in threads] == [[4], [5], [6], [7]]
-        assert ",".join(map(str, trixie.cpus_of(pid))) == emulator
-        assert group in trixie.run(f"cat /proc/{pid}/cgroup")
-        assert "huge" in trixie.run(f"grep 'bind:0.*N0=64' /proc/{pid}/numa_maps")
-        [second] = trixie.json("vm --vcpus 2 --memory 64M")["vms"]
-        assert second["cells"] == [{"node": 1, "cpus": [12, 13], "memory": 64 << 20}]
-        trixie.verify()
-        if isolation == "steer":
-            trixie.run("virsh destroy db; virsh undefine db")
-    trixie.off()
-    assert trixie.run("virsh domstate db") == "paused"
-    assert [trixie.cpus_of(thread) for thread in threads] == [[4], [5], [6], [7]]

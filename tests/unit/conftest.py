@@ -1,11 +1,14 @@
 import importlib
+import json
 import logging
 import os
 import pkgutil
 import re
 import shutil
+import subprocess
 import tarfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -169,6 +172,24 @@ def command(capsys, etc):
         out, err = capsys.readouterr()
         assert returned == status, out + err
         return err if status >= 2 else out or err
+
+    return run
+
+
+@pytest.fixture
+def place(command, tmp_path):
+    """The domains that vm prints. libvirt must accept each, where it is installed."""
+
+    def run(*words):
+        texts = [vm["xml"] for vm in json.loads(command("vm", "--json", *words))["vms"]]
+        for text in texts if shutil.which("virsh") else ():
+            (tmp_path / "vm.xml").write_text(text)
+            for check in (["virt-xml-validate"], ["virsh", "-c", "test:///default", "define"]):
+                done = subprocess.run(
+                    [*check, tmp_path / "vm.xml"], capture_output=True, text=True, check=False
+                )
+                assert done.returncode == 0, done.stderr
+        return [*map(ElementTree.fromstring, texts)]
 
     return run
 

@@ -1,17 +1,17 @@
-import json
 import random
-import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import pytest
 
 from tests.support import machines
+from tests.support.domains import pins
 from tests.support.machines import G, M, write_tree
 from tuned_epyc.errors import FitError
 from tuned_epyc.host import libvirt
 from tuned_epyc.policy import planner
-from tuned_epyc.workloads import vms
+from tuned_epyc.workloads.vms import spare_memory
+from tuned_epyc.workloads.vms.model import Bank, Demand, GuestCell
+from tuned_epyc.workloads.vms.placer import Placer
 
 EXISTING = """<domain type="kvm" xmlns:qemu="http://libvirt.org/schemas/domain/qemu/1.0">
   <name>db</name>
@@ -34,28 +34,6 @@ def milan(tmp_path_factory):
     return write_tree(machines.two_7713s(), tmp_path_factory.mktemp("milan"))
 
 
-@pytest.fixture
-def place(command, tmp_path):
-    """The domains that vm prints. libvirt must accept each, where it is installed."""
-
-    def run(*words):
-        texts = [vm["xml"] for vm in json.loads(command("vm", "--json", *words))["vms"]]
-        for text in texts if shutil.which("virsh") else ():
-            (tmp_path / "vm.xml").write_text(text)
-            for check in (["virt-xml-validate"], ["virsh", "-c", "test:///default", "define"]):
-                done = subprocess.run(
-                    [*check, tmp_path / "vm.xml"], capture_output=True, text=True, check=False
-                )
-                assert done.returncode == 0, done.stderr
-        return [*map(ElementTree.fromstring, texts)]
-
-    return run
-
-
-def pins(domain):
-    return [int(pin.get("cpuset")) for pin in domain.iter("vcpupin")]
-
-
 def cores(*spans):
     return [cpu for span in spans for core in span for cpu in (core, core + 128)]
 
@@ -63,7 +41,7 @@ def cores(*spans):
 def test_one_vm_on_the_whole_machine(place, milan):
     [vm] = place("--machine", milan, "--vcpus", 256, "--memory", "200G", "--cpus", "all")
     assert pins(vm) == cores(range(128)) and pins(vm)[:3] == [0, 128, 1]
-    assert vm.find("cpu/topology").attrib == {"sockets": "2", "cores": "64", "threads": "2"}
+    assert vm.find("cpu/topology").attrib == dict(sockets="2", dies="8", cores="8", threads="2")
     assert [(c.get("cpus"), c.get("memory")) for c in vm.iter("cell")] == [
         ("0-127", "104857600"),
         ("128-255", "104857600"),
@@ -143,15 +121,14 @@ def test_into_keeps_all_else(place, command, host, tmp_path):
     assert command("vm", "--into", tmp_path / "db.xml") == text
 
 
-def test_into_drops_what_the_new_placement_contradicts(make_host, place, command, tmp_path):
+def test_fewer_vcpus_take_their_pins_and_schedulers_along(make_host, place, command, tmp_path):
     host = make_host(machines.with_nodes(machines.epyc(), {0: {"hugepages": {G: 6}}}))
     tuning = "<iothreadpin iothread='1' cpuset='7'/><vcpusched vcpus='3' scheduler='batch'/>"
     tuning += "<vcpusched vcpus='1-2' scheduler='idle'/>"
-    backing = "<source type='anonymous'/><allocation mode='ondemand'/>"
     text = EXISTING.replace("<cputune>", f"<iothreads>1</iothreads><cputune>{tuning}")
-    (tmp_path / "db.xml").write_text(text.replace("<locked/>", backing))
+    (tmp_path / "db.xml").write_text(text)
     [vm] = place("--into", tmp_path / "db.xml", "--vcpus", 2)
-    assert [child.tag for child in vm.find("memoryBacking")] == ["hugepages"]
+    assert [child.tag for child in vm.find("memoryBacking")] == ["locked", "hugepages"]
     assert vm.find("cputune/iothreadpin").get("cpuset") == "0,8"
     assert [sched.get("vcpus") for sched in vm.iter("vcpusched")] == ["1"]
     host.put({"/etc/libvirt/qemu/db.xml": ElementTree.tostring(vm, "unicode")})
@@ -161,7 +138,7 @@ def test_into_drops_what_the_new_placement_contradicts(make_host, place, command
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("<os>", "<devices><memory model='dimm'/></devices><os>", "has <memory> devices"),
+        ("<os>", "<devices><memory model='dimm'/></devices><os>", "must fit in one node"),
         ("q35", "pc", "need a q35 machine"),
     ],
 )
@@ -174,7 +151,7 @@ def test_into_refuses_what_would_go_wrong(command, milan, tmp_path, old, new, me
 def test_pages_without_a_size_have_the_hosts_default(host):
     domain = EXISTING.replace("<locked/>", "<hugepages/>")
     host.put({"/etc/libvirt/qemu/db.xml": domain, "/proc/meminfo": "Hugepagesize:  1048576 kB"})
-    assert [claim.memory for claim in libvirt.claims(host)] == [{(0, G): 4 * G}]
+    assert [claim.banks for claim in libvirt.claims(host)] == [(Bank(4 * G, G, {0}),)]
 
 
 def test_other_domains_keep_their_cpus_and_pages(make_host, place, command):
@@ -218,12 +195,16 @@ def test_refusals(host, command, words, message):
 def test_placements_never_overlap_or_overdraw(seed):
     rng = random.Random(seed)
     machine = machines.random_machine(rng)
-    layout, spare = planner.default_layout(machine), vms.spare_memory(machine, {}, None, [])
-    placer, used = vms.Placer(machine, layout, machine.cpus, spare), set()
+    layout, spare = (
+        planner.default_layout(machine),
+        spare_memory.after_claims(machine, {}, None, []),
+    )
+    placer, used = Placer(machine, layout, machine.cpus, spare), set()
     for _ in range(8):
         vcpus, memory = rng.randint(1, max(1, len(machine.cpus) // 3)), rng.randint(2, 90000) * M
         try:
-            placement = placer.place(vcpus, memory, [vms.ORDINARY])
+            cell = GuestCell(tuple(range(vcpus)), (Bank(memory, None),))
+            [placement] = placer.place_all([Demand("vm", (cell,))])
         except FitError:
             continue
         assert (len(set(placement.cpus)), placement.memory) == (vcpus, memory)

@@ -97,9 +97,17 @@ COMMANDS = {
             Argument(
                 "--name", "of the VM, numbered if there are several (default: vm)", metavar="NAME"
             ),
-            Argument("--into", "print this domain with the placement merged in", metavar="FILE"),
+            Argument(
+                "--into",
+                "place these domains together, and print them; a folder stands for its XML files",
+                metavar="FILE",
+                nargs="+",
+                action="extend",
+            ),
             Argument("--output-dir", "write NAME.xml for each VM here", metavar="DIR"),
-            _repeated("--avoid", "FILE", "keep clear of this domain too"),
+            _repeated(
+                "--avoid", "PATH", "keep clear of this domain, or this folder of domains, too"
+            ),
             _flag("--ignore-domains", "do not keep clear of the domains that libvirt has"),
             _flag("--no-hugepages", "use ordinary memory, even where pages are reserved"),
             *_LAYOUT,

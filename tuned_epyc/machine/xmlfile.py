@@ -1,9 +1,10 @@
-"""XML from users, read within limits and written back."""
+"""Reads XML from users within limits, and writes it back."""
 
 from __future__ import annotations
 
-import re
 from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+from xml.parsers import expat
 
 from tuned_epyc.errors import InputError
 
@@ -19,30 +20,46 @@ def read(path: str) -> bytes:
     return data
 
 
-class _Builder(ElementTree.TreeBuilder):
-    def start_ns(self, prefix: str, uri: str) -> None:
-        """Lets render write a namespace with the prefix that it came with."""
-        if prefix and not re.fullmatch(r"ns\d+", prefix):
-            ElementTree.register_namespace(prefix, uri)
+def parse(data: bytes) -> Element:
+    return root_of(parse_document(data))
 
 
-def parse(data: bytes) -> ElementTree.Element:
+def parse_document(data: bytes) -> Element:
+    """The result holds the root, and the comments around it.
+
+    Namespaces are not resolved, so each prefix and declaration is written back as it came.
+    """
     # Entities can grow without bound. Dropping NULs finds them in UTF-16 too.
     if b"<!ENTITY" in data.replace(b"\0", b""):
         raise InputError("it declares XML entities, which are not accepted")
-    parser = ElementTree.XMLParser(target=_Builder(insert_comments=True))
+    builder = ElementTree.TreeBuilder(insert_comments=True, insert_pis=True)
+    parser = expat.ParserCreate()
+    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+    parser.CharacterDataHandler, parser.CommentHandler = builder.data, builder.comment
+    parser.ProcessingInstructionHandler = builder.pi
+    document = builder.start("document", {})
     try:
-        root = ElementTree.fromstring(data.lstrip(), parser)
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        parser.Parse(data.lstrip(), True)
+    except (expat.ExpatError, LookupError, ValueError) as error:
         raise InputError(f"it is not well-formed XML ({error})") from None
-    level = [root]
-    for _ in range(MAX_DEPTH):
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
         level = [child for element in level for child in element]
     if level:
         raise InputError(f"it nests past the limit of {MAX_DEPTH} elements")
-    return root
+    return document
 
 
-def render(root: ElementTree.Element) -> str:
-    ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="unicode").rstrip()
+def document_of(root: Element) -> Element:
+    document = Element("document")
+    document.append(root)
+    return document
+
+
+def root_of(document: Element) -> Element:
+    return next(element for element in document if isinstance(element.tag, str))
+
+
+def render(document: Element) -> str:
+    ElementTree.indent(root_of(document))
+    return "\n".join(ElementTree.tostring(part, encoding="unicode").strip() for part in document)

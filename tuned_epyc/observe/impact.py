@@ -122,11 +122,12 @@ class Survey:
         after = self._planned.layout.roles if self._planned.layout.pools else {}
         for claim in libvirt.claims(self._host):
             # libvirt pins each vCPU by itself, so one CPU out of reach is enough.
-            if any(self._loses_all(frozenset([cpu]), claim.slice) for cpu in claim.cpus):
-                detail = f"would no longer start: it is pinned to CPUs {pack(claim.cpus)}"
+            pinned = claim.cpus | claim.helper_cpus
+            if any(self._loses_all(frozenset([cpu]), claim.slice) for cpu in pinned):
+                detail = f"would no longer start: it is pinned to CPUs {pack(pinned)}"
                 yield Impact("fails", "VM", claim.name, f"{detail} in {claim.slice}")
             for role, cpus in after.items():
-                shared = (cpus - before.get(role, NO_CPUS)) & claim.cpus
+                shared = (cpus - before.get(role, NO_CPUS)) & pinned
                 if shared and role != pool_role(LEFTOVER_POOL):
                     detail = f"is pinned to CPUs {pack(shared)}, which {role} would take"
                     yield Impact("overlap", "VM", claim.name, detail)

@@ -28,15 +28,18 @@ def free_cores(domain: Domain, free: CpuSet) -> list[CpuSet]:
     return [core for core in domain.cores if core <= free]
 
 
-def take_cores(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
-    """count whole cores of the free CPUs, in logical order."""
+def _core_offers(machine: Machine, free: CpuSet) -> list[_Offer]:
     available = (
         (domain, free_cores(domain, free))
         for domain in machine.domains
         if not free.isdisjoint(domain.cpus)
     )
-    offers = [_Offer(domain, cores, len(cores)) for domain, cores in available if cores]
-    chosen = _choose(offers, count, "core")
+    return [_Offer(domain, cores, len(cores)) for domain, cores in available if cores]
+
+
+def take_cores(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
+    """Takes count whole cores of the free CPUs, in logical order."""
+    chosen = _choose(_core_offers(machine, free), count, "core")
     # One domain gives less than all it has: one that is shared anyway, else the last.
     spare = sum(offer.size for offer in chosen) - count
     last = max(reversed(chosen), key=lambda offer: offer.is_shared)
@@ -45,6 +48,20 @@ def take_cores(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
         for offer in chosen
         for core in offer.cores[: offer.size - (spare if offer is last else 0)]
     ]
+
+
+def take_equal_parts(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
+    """Takes as many cores from each L3, if the fewest L3s or one more allow that."""
+    packed = take_cores(machine, free, count)
+    offers, taken = _core_offers(machine, free), set(packed)
+    parts = [n for offer in offers if (n := len(taken.intersection(offer.cores)))]
+    for l3s in (len(parts), len(parts) + 1) if len(set(parts)) > 1 else ():
+        each = count // l3s
+        roomy = [offer for offer in offers if offer.size >= each]
+        if each > 1 and count % l3s == 0 and len(roomy) >= l3s:
+            chosen = sorted(roomy, key=lambda offer: offer.is_shared)[:l3s]
+            return [core for offer in roomy if offer in chosen for core in offer.cores[:each]]
+    return packed
 
 
 def take_l3s(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:

@@ -2,135 +2,267 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from tuned_epyc.cli import inputs
 from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.cli.rendering import text
-from tuned_epyc.errors import FitError, HostError, InputError, quote
+from tuned_epyc.errors import FitError, HostError, InputError, quote, some
 from tuned_epyc.host import libvirt
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset, memory, xmlfile
+from tuned_epyc.machine.cpuset import CpuSet, pack
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy import hugepages, planner, values
-from tuned_epyc.policy.plan import LEFTOVER_POOL, Plan
-from tuned_epyc.workloads import domain_xml, vms
-from tuned_epyc.workloads.vms import Claim, Placement
+from tuned_epyc.policy import hugepages, planner, selectors, values
+from tuned_epyc.policy.plan import LEFTOVER_POOL, Layout, Plan
+from tuned_epyc.policy.values import format_size
+from tuned_epyc.workloads.vms import (
+    changes,
+    elements,
+    passthrough,
+    reading,
+    resizing,
+    shortfalls,
+    spare_memory,
+    writing,
+)
+from tuned_epyc.workloads.vms.model import ORDINARY, ORDINARY_UNIT, Claim, Demand, Memory, Placement
+from tuned_epyc.workloads.vms.placer import Placer
+
+
+@dataclass
+class _Job:
+    """One domain on its way through the command."""
+
+    document: Element
+    before: changes.Contents | None = None  # A new domain has none.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def domain(self) -> Element:
+        return xmlfile.root_of(self.document)
+
+    @property
+    def name(self) -> str:
+        return reading.name_of(self.domain)
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, FitError) as error:
+            raise error.about(self.name) from None
 
 
 def main(arguments: Namespace) -> int:
-    domains = _domains(arguments)
-    vcpus, size = _size(arguments, domains[0])
-    machine = inputs.machine_of(arguments, devices=bool(arguments.cpus))
+    jobs = _jobs(arguments)
+    machine = inputs.machine_of(arguments, devices=bool(arguments.cpus or arguments.into))
     plan = inputs.plan_of(arguments, machine, must_be_sound=True)
     reserved = hugepages.reserved(machine, plan if arguments.profile else None)
-    placer = _placer(arguments, machine, plan, reserved, domains[0].findtext("name", "").strip())
     sizes = [] if arguments.no_hugepages else sorted({size for _, size in reserved}, reverse=True)
-    if sizes and size % min(sizes):
-        raise FitError(
-            f"{values.format_size(size)} is no whole number of {values.format_size(min(sizes))} "
-            "pages; choose another --memory, or use --no-hugepages"
-        )
-    results = []
-    for domain in domains:
-        name = domain.findtext("name", "").strip()
-        try:
-            placement = placer.place(vcpus, size, sizes or [vms.ORDINARY])
-        except FitError as error:
-            other = ", or use --no-hugepages" if sizes else ""
-            raise FitError(f"{name}: {error}. Ask for less, widen --cpus{other}") from None
-        domain_xml.merge(domain, placement, machine)
-        results.append((name, placement, xmlfile.render(domain)))
-    _deliver(arguments, results)
+    aliases = libvirt.aliases(Host()) if arguments.into and not arguments.machine else {}
+    demands = [_demand(arguments, job, machine, sizes, aliases) for job in jobs]
+    placer = _placer(arguments, machine, plan, reserved, sizes, {job.name for job in jobs})
+    try:
+        placements = placer.place_all(demands)
+    except FitError as error:
+        other = ", or use --no-hugepages" if sizes else ""
+        raise FitError(f"{error}. Ask for less, widen --cpus{other}") from None
+    for job, demand, placement in zip(jobs, demands, placements):
+        job.notes += shortfalls.of(demand, placement, machine)
+        with job.named_in_errors():
+            job.notes += writing.merge(job.domain, placement, machine)
+    _deliver(arguments, jobs, placements)
     return 0
 
 
-def _domains(arguments: Namespace) -> list[Element]:
+def _jobs(arguments: Namespace) -> list[_Job]:
     count = parse_flag("--count", arguments.count, values.cpu_count)
     if arguments.into:
         if count > 1 or arguments.name:
-            raise InputError(
-                "--into places the one domain in its file; leave out --count and --name"
-            )
-        return [libvirt.read_domain(arguments.into)]
+            raise InputError("--into places the domains in its files; leave out --count and --name")
+        documents = map(libvirt.read_document, _files("--into", arguments.into))
+        jobs = [_Job(own, changes.contents(xmlfile.root_of(own))) for own in documents]
+        if twice := [name for name, n in Counter(job.name for job in jobs).items() if n > 1]:
+            raise InputError(f"--into has several domains called {some(twice)}; give each once")
+        return jobs
     name = arguments.name or "vm"
     if not name.isprintable() or "/" in name:
         raise InputError(f"--name {quote(name)}: leave out slashes and control characters")
     names = [name] if count == 1 else [f"{name}{number}" for number in range(1, count + 1)]
-    return [*map(domain_xml.new_domain, names)]
+    return [_Job(xmlfile.document_of(writing.new_domain(name))) for name in names]
 
 
-def _size(arguments: Namespace, domain: Element) -> tuple[int, int]:
-    vcpus = arguments.vcpus or domain.findtext("vcpu")
-    own_memory = domain_xml.size_of(domain.find("memory"))
-    if not vcpus or not (arguments.memory or own_memory):
+def _files(flag: str, paths: Sequence[str]) -> Iterator[str]:
+    """A folder stands for its XML files. One to avoid may be empty still."""
+    for path in paths:
+        if not os.path.isdir(path):
+            yield path
+        elif (found := sorted(Path(path).glob("*.[xX][mM][lL]"))) or flag == "--avoid":
+            yield from map(str, found)
+        else:
+            raise InputError(f"{flag} {quote(path)}: this folder has no .xml file")
+
+
+def _demand(
+    arguments: Namespace,
+    job: _Job,
+    machine: Machine,
+    sizes: Sequence[int],
+    aliases: passthrough.Aliases,
+) -> Demand:
+    domain = job.domain
+    vcpus = arguments.vcpus and parse_flag("--vcpus", arguments.vcpus, values.cpu_count)
+    size = arguments.memory and parse_flag("--memory", arguments.memory, values.size)
+    if own_size := reading.own_memory(domain):
+        own_size += reading.device_memory(domain)
+    if not (vcpus or arguments.into) or not (arguments.memory or own_size):
         raise InputError("give --vcpus and --memory, such as --vcpus 16 --memory 64G")
-    size = parse_flag("--memory", arguments.memory, values.size) if arguments.memory else own_memory
-    if size < 2 << 20:
-        raise InputError(f"--memory {values.format_size(size)}: a VM needs 2M at least")
-    return parse_flag("--vcpus", vcpus, values.cpu_count), size
+    if (size := size if arguments.memory else own_size) < ORDINARY_UNIT:
+        raise InputError(f"--memory {format_size(size)}: a VM needs 2M at least")
+    with job.named_in_errors():
+        writing.check_placeable(domain)
+        if arguments.no_hugepages:
+            elements.remove(domain, "memoryBacking/hugepages")
+        resizing.set_memory(domain, size, min(sizes, default=ORDINARY_UNIT))
+        threads = max(map(len, machine.cores))
+        resizing.set_vcpus(domain, vcpus or reading.vcpu_count(domain) or 1, threads)
+        demand = reading.demand_of(domain, _default_page(arguments))
+        demand, unknown = passthrough.with_devices(demand, domain, machine, aliases)
+        job.notes += unknown
+        return _with_pages_checked(demand, sizes, job.notes)
+
+
+def _with_pages_checked(demand: Demand, sizes: Sequence[int], notes: list[str]) -> Demand:
+    """Pages of a size that no node has will be reserved out of ordinary memory."""
+    missing = Counter[int]()
+    for amount, own, _ in demand.banks:
+        size = min(sizes, default=ORDINARY) if own is None else own
+        if size and amount % size and (own is None or size in sizes):
+            raise FitError(
+                f"{format_size(amount)} is no whole number of {format_size(size)} pages; "
+                "choose another --memory, or use --no-hugepages"
+            )
+        if size and size not in sizes:
+            missing[size] += -(-amount // size)
+    for size, count in missing.items():
+        notes.append(
+            f"needs {count} {format_size(size)} pages, and none are reserved; "
+            "set epyc_hugepage_size and epyc_hugepages_per_node before you start it"
+        )
+    cells = (
+        cell._replace(
+            banks=tuple(
+                b._replace(page_size=ORDINARY) if b.page_size in missing else b for b in cell.banks
+            )
+        )
+        for cell in demand.cells
+    )
+    return replace(demand, cells=tuple(cells))
+
+
+def _default_page(arguments: Namespace) -> int:
+    return 0 if arguments.machine else memory.default_page_size(Host())
 
 
 def _placer(
-    arguments: Namespace, machine: Machine, plan: Plan | None, reserved: vms.Memory, name: str
-) -> vms.Placer:
-    layout = plan.layout if plan else planner.default_layout(machine)
-    if arguments.cpus:
-        cpus = inputs.chosen_cpus(arguments, machine, plan)
-    elif layout.pools:
-        cpus = layout.pools.get(LEFTOVER_POOL, cpuset.NO_CPUS)
-    else:
-        cpus = machine.cpus - layout.housekeeping
-    default_page = 0 if arguments.machine else memory.default_page_size(Host())
-    claims = [
-        domain_xml.claim_of(libvirt.read_domain(path), default_page) for path in arguments.avoid
-    ]
-    claims += [] if arguments.machine or arguments.ignore_domains else _host_claims()
+    arguments: Namespace,
+    machine: Machine,
+    plan: Plan | None,
+    reserved: Memory,
+    sizes: Sequence[int],
+    names: set[str],
+) -> Placer:
+    layout, claims = plan.layout if plan else planner.default_layout(machine), _claims(arguments)
     # A domain that is placed anew gives up what it had.
-    own = [claim for claim in claims if arguments.into and claim.name == name]
+    own = [claim for claim in claims if arguments.into and claim.name in names]
     claims = [claim for claim in claims if claim not in own]
     unused = None
     if not arguments.machine and not arguments.profile and not any(c.is_running for c in own):
-        unused = {
-            (n, size): size * memory.pool_count(Host(), n, size, "free") for n, size in reserved
-        }
-    free = cpus - cpuset.union(claim.cpus for claim in claims)
-    return vms.Placer(machine, layout, free, vms.spare_memory(machine, reserved, unused, claims))
+        unused = {(n, s): s * memory.pool_count(Host(), n, s, "free") for n, s in reserved}
+    # Emulators share housekeeping, and a pin to every CPU is none.
+    helpers = (claim.helper_cpus for claim in claims if not claim.helper_cpus >= machine.cpus)
+    held = cpuset.union(c.cpus for c in claims) | (cpuset.union(helpers) - layout.housekeeping)
+    spare = spare_memory.after_claims(machine, reserved, unused, claims)
+    free = _usable_cpus(arguments, machine, plan, layout) - held
+    return Placer(machine, layout, free, spare, sizes or [ORDINARY])
 
 
-def _host_claims() -> list[Claim]:
+def _usable_cpus(
+    arguments: Namespace, machine: Machine, plan: Plan | None, layout: Layout
+) -> CpuSet:
+    """A device names a place, so it chooses among the CPUs that VMs have anyway."""
+    usual = machine.cpus - layout.housekeeping
+    if layout.pools:
+        usual = layout.pools.get(LEFTOVER_POOL, cpuset.NO_CPUS)
+    if not arguments.cpus:
+        return usual
+    selector = parse_flag("--cpus", arguments.cpus, selectors.parse)
+    cpus = inputs.select(selector, machine, plan)
+    if not selector.uses("os", "pci") or selector.uses("role"):
+        return cpus
+    if not cpus & usual:
+        raise FitError(
+            f"--cpus {quote(arguments.cpus)}: CPUs {pack(cpus)} are housekeeping or in named "
+            "pools; name a pool, as in pool:vms"
+        )
+    return cpus & usual
+
+
+def _claims(arguments: Namespace) -> list[Claim]:
+    """A domain that libvirt has, and that a file describes alike, counts once."""
+    paths = _files("--avoid", arguments.avoid)
+    claims = [
+        reading.claim_of(libvirt.read_domain(path), _default_page(arguments)) for path in paths
+    ]
     try:
-        return libvirt.claims(Host())
+        known = [] if arguments.machine or arguments.ignore_domains else libvirt.claims(Host())
     except PermissionError:
-        raise HostError(
-            "only root can read libvirt's domains; use sudo, or --ignore-domains"
-        ) from None
+        advice = "use sudo, or --ignore-domains"
+        raise HostError(f"only root can read libvirt's domains; {advice}") from None
+    return [*{replace(claim, is_running=False): claim for claim in (*claims, *known)}.values()]
 
 
-def _deliver(arguments: Namespace, results: list[tuple[str, Placement, str]]) -> None:
+def _deliver(arguments: Namespace, jobs: Sequence[_Job], placements: Sequence[Placement]) -> None:
+    texts = [xmlfile.render(job.document) for job in jobs]
     if arguments.output_dir:
-        paths = [
-            Path(arguments.output_dir, f"{name.replace('/', '_')}.xml") for name, _, _ in results
-        ]
+        paths = [Path(arguments.output_dir, f"{job.name.replace('/', '_')}.xml") for job in jobs]
         if taken := [path for path in paths if path.exists()]:
-            raise InputError(f"{taken[0]} exists; remove it, or choose another --name")
+            raise InputError(f"{taken[0]} exists; remove it, or choose another --output-dir")
         Path(arguments.output_dir).mkdir(parents=True, exist_ok=True)
-        for path, (_, _, xml) in zip(paths, results):
+        for path, xml in zip(paths, texts):
             path.write_text(xml + "\n", encoding="utf-8")
+    reports = [_report(*parts) for parts in zip(jobs, placements, texts)]
     if arguments.json:
-        text.print_json({"vms": [_document(*result) for result in results]})
+        text.print_json({"vms": reports})
     elif not arguments.output_dir:
-        print("\n".join(xml for _, _, xml in results))
+        print("\n".join(texts))
 
 
-def _document(name: str, placement: Placement, xml: str) -> dict[str, object]:
+def _report(job: _Job, placement: Placement, xml: str) -> dict[str, object]:
+    """Also tells standard error what has changed, and what to know."""
+    changed = (
+        [] if job.before is None else [*changes.between(job.before, changes.contents(job.domain))]
+    )
+    lines = [f"{job.name}: {change}" for change in changed]
+    lines += [f"{job.name}: nothing has changed"] if job.before is not None and not changed else []
+    for line in (*lines, *(f"tuned-epyc: {job.name} {note}" for note in job.notes)):
+        print(line, file=sys.stderr)
     return {
-        "name": name,
-        "cells": [cell._asdict() for cell in placement.cells],
+        "name": job.name,
+        "cells": [{"node": c.node, "cpus": c.cpus, "memory": c.memory} for c in placement.cells],
         "emulator": placement.emulator,
-        "page_size": placement.page_size or None,
+        "page_size": reading.page_size_of(job.domain, 0) or None,
         "slice": placement.slice,
+        "changes": changed,
+        "notes": job.notes,
         "xml": xml,
     }

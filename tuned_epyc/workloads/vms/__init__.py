@@ -1,0 +1,1 @@
+"""This package reads what a libvirt domain needs, places it, and writes the placement back."""

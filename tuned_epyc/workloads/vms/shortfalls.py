@@ -1,0 +1,37 @@
+"""Says where a placement is worse than the VM could have had on an empty host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from tuned_epyc.errors import counted
+from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.machine.model import Machine
+from tuned_epyc.workloads.vms.model import Demand, Placement
+from tuned_epyc.workloads.vms.spare_memory import UNKNOWN
+
+
+def of(demand: Demand, placement: Placement, machine: Machine) -> Iterator[str]:
+    if far := frozenset(demand.device_nodes) - placement.nodes:
+        is_torn = not placement.nodes.isdisjoint(demand.device_nodes)
+        why = (
+            "its devices are on several nodes" if is_torn else "that node has too little room left"
+        )
+        yield f"is on node {pack(placement.nodes)}, away from a device on node {pack(far)}: {why}"
+    cores, cpus = demand.vcpus // placement.threads, frozenset(placement.cpus)
+    l3s = sum(1 for domain in machine.domains if domain.cpus & cpus)
+    if l3s > (needed := _fewest((len(domain.cores) for domain in machine.domains), cores)):
+        yield f"is scattered over {l3s} L3s, where {counted(needed, 'L3')} could hold it"
+    threads = max(map(len, machine.cores))
+    needed = max(
+        _fewest((len(node.cpus) // threads for node in machine.nodes), cores),
+        _fewest((UNKNOWN if n.memory is None else n.memory for n in machine.nodes), demand.memory),
+        len(placement.nodes.intersection(demand.device_nodes)),
+    )
+    if (nodes := len(placement.nodes)) > needed:
+        yield f"is scattered over {nodes} nodes, where {counted(needed, 'node')} could hold it"
+
+
+def _fewest(sizes: Iterable[int], amount: int) -> int:
+    return 1 + sum(total < amount for total in accumulate(sorted(sizes, reverse=True)))
