@@ -67,7 +67,6 @@ def run():
         few = measure(server, [OURS])
         add_threads(server, 4500)
         many = measure(server, [OURS, OUR_PARENT, STOCK, STOCK_PARENT])
-        reload = median(server.attempt("systemctl daemon-reload").seconds for _ in range(ROUNDS))
     ratio(
         "tuned-adm profile, stock / ours, 5,000 threads",
         many[STOCK, "apply"],
@@ -90,10 +89,6 @@ def run():
     )
     for step in ("verify", "rollback"):
         ratio(f"{step}, ours / our parent", many[OURS, step], many[OUR_PARENT, step], "s", 1.5)
-    parent = many[OUR_PARENT, "rollback"]
-    ratio(
-        "  at best: the parent's and one reload / the parent's", parent + reload, parent, "s", 1.5
-    )
 
 
 def run_idle():
