@@ -147,6 +147,17 @@ def test_a_plan_of_format_1_loads(host):
     assert [knob.is_met_by("2") for knob in loaded.of(Knob)] == [True]
 
 
+def test_the_files_of_format_2_open_whole(host):
+    """They are what release 0.2.1 stores, and must never be regenerated."""
+    before, plan = host.state(), start(host, FIRST).plan
+    files = {journal.JOURNAL: "journal", plans.APPLIED: "plan", plans.REMEMBERED: "layout"}
+    stored = Path(__file__).with_name("stored")
+    host.put({path: (stored / f"{name}-2.json").read_text() for path, name in files.items()})
+    assert [s.wanted for s in plans.applied(host).settings] == [s.wanted for s in plan.settings]
+    assert reconciler.restore(host) == [] and host.state() == before
+    assert plans.previous(host, plan.profile, MACHINE).allotments == plan.allotments != {}
+
+
 def test_an_event_in_the_middle_of_a_restore_waits_for_it(host, monkeypatch):
     before, keeper = host.state(), start(host, FIRST)
     event = threading.Thread(target=keeper.keep_up, args=[Cause.CPU_HOTPLUG])
