@@ -11,7 +11,7 @@ from tuned_epyc.host import libvirt
 from tuned_epyc.policy import planner
 from tuned_epyc.workloads.vms import spare_memory
 from tuned_epyc.workloads.vms.model import Bank, Demand, GuestCell
-from tuned_epyc.workloads.vms.placer import Placer
+from tuned_epyc.workloads.vms.placer import Placer, Room
 
 EXISTING = """<domain type="kvm" xmlns:qemu="http://libvirt.org/schemas/domain/qemu/1.0">
   <name>db</name>
@@ -41,7 +41,12 @@ def cores(*spans):
 def test_one_vm_on_the_whole_machine(place, milan):
     [vm] = place("--machine", milan, "--vcpus", 256, "--memory", "200G", "--cpus", "all")
     assert pins(vm) == cores(range(128)) and pins(vm)[:3] == [0, 128, 1]
-    assert vm.find("cpu/topology").attrib == dict(sockets="2", dies="8", cores="8", threads="2")
+    assert vm.find("cpu/topology").attrib == {
+        "sockets": "2",
+        "dies": "8",
+        "cores": "8",
+        "threads": "2",
+    }
     assert [(c.get("cpus"), c.get("memory")) for c in vm.iter("cell")] == [
         ("0-127", "104857600"),
         ("128-255", "104857600"),
@@ -199,12 +204,12 @@ def test_placements_never_overlap_or_overdraw(seed):
         planner.default_layout(machine),
         spare_memory.after_claims(machine, {}, None, []),
     )
-    placer, used = Placer(machine, layout, machine.cpus, spare), set()
+    placer, used = Placer(Room(machine, layout, machine.cpus, spare)), set()
     for _ in range(8):
         vcpus, memory = rng.randint(1, max(1, len(machine.cpus) // 3)), rng.randint(2, 90000) * M
         try:
             cell = GuestCell(tuple(range(vcpus)), (Bank(memory, None),))
-            [placement] = placer.place_all([Demand("vm", (cell,))])
+            placement = placer.improve(Demand("vm", (cell,)), None, frozenset())
         except FitError:
             continue
         assert (len(set(placement.cpus)), placement.memory) == (vcpus, memory)

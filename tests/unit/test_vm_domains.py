@@ -10,6 +10,7 @@ from tests.support import machines
 from tests.support.domains import cells, cpus_at, domain, nodes, pins
 from tests.support.machines import G, write_tree
 from tuned_epyc.cli.main import main
+from tuned_epyc.host import libvirt
 
 PROFILE = "--profile", "epyc-virtual-host"
 CONFINE = *PROFILE, "--set", "epyc_isolation=confine"
@@ -142,6 +143,7 @@ def test_under_confine_real_time_vcpus_do_not_starve_the_emulator(into):
     [
         ("<memoryBacking><source type='anonymous'/></memoryBacking>", PAGES, "<source type="),
         ("<vcpus><vcpu id='0' enabled='yes'/></vcpus>", ("--vcpus", 2), "<vcpus> gives the state"),
+        (cells(("0-3", 3)) + DIMM.replace("dimm", "virtio-mem"), PAGES, "the <block> of its"),
         (cells(("0-3", 3)) + DIMM, ("--memory", "100G"), "<maxMemory> is 64G"),
         (cells(("0-1", 2), ("2-3", 2)), ("--vcpus", 1), "2 <cell> elements need a vCPU each"),
         (
@@ -236,6 +238,86 @@ def test_a_scattered_vm_is_said(report):
         "is scattered over 2 L3s",
         "is scattered over 2 nodes",
     ]
+
+
+def pinned(*cpus):
+    listed = "".join(f"<vcpupin vcpu='{n}' cpuset='{cpu}'/>" for n, cpu in enumerate(cpus))
+    return f"<cputune>{listed}</cputune>"
+
+
+def test_a_domain_that_was_pinned_well_by_hand_stays(into):
+    assert pins(into(domain(pinned(24, 25, 26, 27)))) == [24, 25, 26, 27]
+
+
+def test_a_small_domain_makes_way_for_one_with_a_device(report, saved):
+    large = saved(domain(f"<devices>{GPU % ''}</devices>", "large", 14))
+    vms = report("--into", saved(domain(pinned(20, 21), "small", 2)), large)
+    assert [[cell["node"] for cell in vm["cells"]] for vm in vms] == [[0], [1]]
+
+
+def test_a_running_domain_that_was_defined_anew_holds_both_places(host, place):
+    for folder, cpus in (("/etc", (2, 10)), ("/run", (3, 11))):
+        host.put({f"{folder}/libvirt/qemu/db.xml": domain(pinned(*cpus), vcpus=2)})
+    assert pins(place("--vcpus", 2, "--memory", "1G", "--cpus", "1-3,9-11")[0]) == [1, 9]
+    assert {claim.cpus for claim in libvirt.claims(host)} == {
+        frozenset({2, 10}),
+        frozenset({3, 11}),
+    }
+
+
+def test_the_memory_of_a_running_domain_counts_once(host, command):
+    for folder, size in (("/etc", 70_000), ("/run", 70_002)):
+        text = domain(memory=f"<memory unit='M'>{size}</memory>")
+        host.put({f"{folder}/libvirt/qemu/db.xml": text})
+    assert "<vcpupin" in command("vm", "--vcpus", 2, "--memory", "20G")
+
+
+def test_a_pin_to_every_cpu_is_none(place, server, saved):
+    other = saved(domain(pinned("0-31"), vcpus=1))
+    assert pins(place(*server, "--avoid", other, "--vcpus", 4, "--memory", "1G")[0]) == [4, 5, 6, 7]
+
+
+def test_an_emulator_keeps_clear_of_other_vcpus_on_housekeeping(place, server, saved):
+    other = saved(domain(pinned(0), vcpus=1))
+    [vm] = place(*server, "--avoid", other, "--vcpus", 2, "--memory", "1G", "--cpus", "numa:0")
+    assert cpus_at(vm, "cputune/emulatorpin") == {16}
+
+
+def test_new_cells_hold_whole_pages_that_are_still_to_be_reserved(command, report, saved, server):
+    pages = "<memoryBacking><hugepages><page size='1' unit='G'/></hugepages></memoryBacking>"
+    words = "--into", saved(domain(pages, vcpus=24)), "--memory"
+    assert sorted(cell["memory"] for cell in report(*words, "5G")[0]["cells"]) == [2 * G, 3 * G]
+    assert "no whole number of 1G pages" in command("vm", *server, *words, "4608M", status=2)
+
+
+def test_more_vcpus_get_the_scheduler_and_their_share_of_the_quota(into):
+    each = "".join(f"<vcpusched vcpus='{n}' scheduler='fifo' priority='1'/>" for n in range(4))
+    quota = "<global_quota>400000</global_quota>"
+    placed = into(domain(f"<cputune>{quota}{each}</cputune>"), "--vcpus", 8)
+    assert [sched.get("vcpus") for sched in placed.iter("vcpusched")] == ["0", "1", "2", "3-7"]
+    assert placed.findtext("cputune/global_quota") == "800000"
+
+
+def test_a_split_keeps_the_first_cell_beside_the_devices_of_its_bus(into):
+    bus = EXPANDERS[: EXPANDERS.rindex("<controller")] + GPU % "<address type='pci' bus='1'/>"
+    placed = into(domain(f"{cells(('0-23', 4))}<devices>{bus}</devices>", vcpus=24))
+    assert [node.get("nodeset") for node in placed.iter("memnode")] == ["1", "0"]
+
+
+def test_interleaved_cells_get_no_l3_for_each_vcpu(into):
+    placed = into(domain(cells(("0,2,4,6", 2), ("1,3,5,7", 2)), vcpus=8))
+    assert placed.find("cpu/topology").attrib == {"sockets": "1", "cores": "8", "threads": "1"}
+
+
+def test_distances_that_are_not_the_hosts_are_said(report, saved):
+    far = "<distances><sibling id='0' value='10'/><sibling id='1' value='32'/></distances></cell>"
+    text = domain(cells(("0-1", 2), ("2-3", 2)).replace("/>", f">{far}", 1))
+    assert "keeps its <distances>" in report("--into", saved(text))[0]["notes"][-1]
+
+
+def test_a_comment_in_a_value_adds_nothing_to_it(command, server, saved):
+    path = saved(domain(memory="<memory unit='GiB'>4<!-- was 8 --></memory>"))
+    assert ">4<!-- was 8 --></memory>" in command("vm", *server, "--into", path)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from dataclasses import replace
 from xml.etree.ElementTree import Element
 
 from tuned_epyc.errors import InputError, quote
@@ -55,13 +56,18 @@ def aliases(tree: Tree) -> passthrough.Aliases:
 
 
 def claims(tree: Tree) -> list[Claim]:
-    """Raises PermissionError for an ordinary user, where libvirt has domains."""
-    found, default_page = {}, memory.default_page_size(tree)
+    """A domain that was defined anew while it runs has a claim for now, and one for later.
+
+    Raises PermissionError for an ordinary user, where libvirt has domains.
+    """
+    found: dict[Claim, Claim] = {}
+    default_page = memory.default_page_size(tree)
     for folder in (_DEFINED, _RUNNING):
         for name in sorted(os.listdir(tree.path(folder))) if tree.exists(folder) else ():
             if name.endswith(".xml"):
                 domain = read_domain(tree.path(f"{folder}/{name}"))
-                found[name] = reading.claim_of(domain, default_page, is_running=folder == _RUNNING)
+                claim = reading.claim_of(domain, default_page)
+                found[claim] = replace(claim, is_running=folder == _RUNNING)
     return list(found.values())
 
 

@@ -61,5 +61,12 @@ def root_of(document: Element) -> Element:
 
 
 def render(document: Element) -> str:
+    """A value with a comment in it gets no indent, which would become part of it."""
+    texts = [(e, e.text, [c.tail for c in e]) for e in root_of(document).iter() if len(e)]
     ElementTree.indent(root_of(document))
+    for element, text, tails in texts:
+        if "".join(filter(None, [text, *tails])).strip():
+            element.text = text
+            for child, tail in zip(element, tails):
+                child.tail = tail
     return "\n".join(ElementTree.tostring(part, encoding="unicode").strip() for part in document)

@@ -48,7 +48,7 @@ class Survey:
         found = [i for workload in usage.workloads(self._host) for i in self._running(workload)]
         found += self._services_that_fail()
         try:
-            found += self._domains()
+            found += dict.fromkeys(self._domains())
         except (OSError, EpycError) as error:
             found.append(Impact("unknown", "VM", "libvirt's domains", f"cannot be read: {error}"))
         return found

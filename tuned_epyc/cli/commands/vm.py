@@ -25,6 +25,7 @@ from tuned_epyc.policy import hugepages, planner, selectors, values
 from tuned_epyc.policy.plan import LEFTOVER_POOL, Layout, Plan
 from tuned_epyc.policy.values import format_size
 from tuned_epyc.workloads.vms import (
+    batch,
     changes,
     elements,
     passthrough,
@@ -35,7 +36,7 @@ from tuned_epyc.workloads.vms import (
     writing,
 )
 from tuned_epyc.workloads.vms.model import ORDINARY, ORDINARY_UNIT, Claim, Demand, Memory, Placement
-from tuned_epyc.workloads.vms.placer import Placer
+from tuned_epyc.workloads.vms.placer import Room
 
 
 @dataclass
@@ -70,9 +71,9 @@ def main(arguments: Namespace) -> int:
     sizes = [] if arguments.no_hugepages else sorted({size for _, size in reserved}, reverse=True)
     aliases = libvirt.aliases(Host()) if arguments.into and not arguments.machine else {}
     demands = [_demand(arguments, job, machine, sizes, aliases) for job in jobs]
-    placer = _placer(arguments, machine, plan, reserved, sizes, {job.name for job in jobs})
+    room = _room(arguments, machine, plan, reserved, sizes, {job.name for job in jobs})
     try:
-        placements = placer.place_all(demands)
+        placements = batch.place(room, demands)
     except FitError as error:
         other = ", or use --no-hugepages" if sizes else ""
         raise FitError(f"{error}. Ask for less, widen --cpus{other}") from None
@@ -138,15 +139,17 @@ def _demand(
         demand = reading.demand_of(domain, _default_page(arguments))
         demand, unknown = passthrough.with_devices(demand, domain, machine, aliases)
         job.notes += unknown
-        return _with_pages_checked(demand, sizes, job.notes)
+        return _with_pages_checked(demand, sizes, job.notes, is_resized=bool(arguments.memory))
 
 
-def _with_pages_checked(demand: Demand, sizes: Sequence[int], notes: list[str]) -> Demand:
+def _with_pages_checked(
+    demand: Demand, sizes: Sequence[int], notes: list[str], *, is_resized: bool
+) -> Demand:
     """Pages of a size that no node has will be reserved out of ordinary memory."""
     missing = Counter[int]()
     for amount, own, _ in demand.banks:
         size = min(sizes, default=ORDINARY) if own is None else own
-        if size and amount % size and (own is None or size in sizes):
+        if size and amount % size and (own is None or size in sizes or is_resized):
             raise FitError(
                 f"{format_size(amount)} is no whole number of {format_size(size)} pages; "
                 "choose another --memory, or use --no-hugepages"
@@ -166,21 +169,21 @@ def _with_pages_checked(demand: Demand, sizes: Sequence[int], notes: list[str]) 
         )
         for cell in demand.cells
     )
-    return replace(demand, cells=tuple(cells))
+    return replace(demand, cells=tuple(cells), unit=max(missing, default=ORDINARY_UNIT))
 
 
 def _default_page(arguments: Namespace) -> int:
     return 0 if arguments.machine else memory.default_page_size(Host())
 
 
-def _placer(
+def _room(
     arguments: Namespace,
     machine: Machine,
     plan: Plan | None,
     reserved: Memory,
     sizes: Sequence[int],
     names: set[str],
-) -> Placer:
+) -> Room:
     layout, claims = plan.layout if plan else planner.default_layout(machine), _claims(arguments)
     # A domain that is placed anew gives up what it had.
     own = [claim for claim in claims if arguments.into and claim.name in names]
@@ -189,11 +192,11 @@ def _placer(
     if not arguments.machine and not arguments.profile and not any(c.is_running for c in own):
         unused = {(n, s): s * memory.pool_count(Host(), n, s, "free") for n, s in reserved}
     # Emulators share housekeeping, and a pin to every CPU is none.
-    helpers = (claim.helper_cpus for claim in claims if not claim.helper_cpus >= machine.cpus)
-    held = cpuset.union(c.cpus for c in claims) | (cpuset.union(helpers) - layout.housekeeping)
+    vcpus = cpuset.union(c.cpus for c in claims if not c.cpus >= machine.cpus)
+    helpers = cpuset.union(c.helper_cpus for c in claims if not c.helper_cpus >= machine.cpus)
     spare = spare_memory.after_claims(machine, reserved, unused, claims)
-    free = _usable_cpus(arguments, machine, plan, layout) - held
-    return Placer(machine, layout, free, spare, sizes or [ORDINARY])
+    free = _usable_cpus(arguments, machine, plan, layout) - vcpus - (helpers - layout.housekeeping)
+    return Room(machine, layout, free, spare, sizes or [ORDINARY], vcpus)
 
 
 def _usable_cpus(

@@ -20,7 +20,7 @@ _PLACE_ANEW = "place it anew with tuned-epyc vm --into DOMAIN.xml, and restart i
 def pins(exam: Exam) -> Iterator[Advice]:
     if not (layout := exam.isolating_layout):
         return
-    for claim in libvirt.claims(exam.host):
+    for claim in {(c.name, c.cpus, c.slice): c for c in libvirt.claims(exam.host)}.values():
         if shared := claim.cpus & layout.housekeeping:
             yield Advice(
                 "libvirt-overlap",

@@ -36,6 +36,7 @@ class Demand:
     name: str
     cells: tuple[GuestCell, ...]
     may_split: bool = True  # Its one cell may become several.
+    unit: int = ORDINARY_UNIT  # New cells of ordinary memory get multiples of this.
     is_realtime: bool = False
     device_nodes: tuple[int, ...] = ()  # The host node of each device that is passed through.
     pins: tuple[int, ...] = ()  # The host CPU of each vCPU now, if each has exactly one.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tuned_epyc.errors import FitError, counted
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
@@ -11,10 +12,9 @@ from tuned_epyc.machine.model import Machine, index_by_cpu
 from tuned_epyc.policy import allocation
 from tuned_epyc.policy.plan import Layout
 from tuned_epyc.policy.values import format_size
-from tuned_epyc.workloads.vms import spare_memory
+from tuned_epyc.workloads.vms import shortfalls, spare_memory
 from tuned_epyc.workloads.vms.model import (
     ORDINARY,
-    ORDINARY_UNIT,
     Bank,
     Cell,
     Demand,
@@ -27,18 +27,22 @@ from tuned_epyc.workloads.vms.model import (
 _Seat = tuple[GuestCell, int, Sequence[CpuSet]]
 
 
-class Placer:
-    """page_sizes are for the memory whose domain leaves that open. The first that fits counts."""
+class Room(NamedTuple):
+    """This is what a host has left for VMs."""
 
-    def __init__(
-        self,
-        machine: Machine,
-        layout: Layout,
-        free: CpuSet,
-        spare: Memory,
-        page_sizes: Sequence[int] = (ORDINARY,),
-    ) -> None:
-        self._machine, self._layout, self._page_sizes = machine, layout, page_sizes
+    machine: Machine
+    layout: Layout
+    free: CpuSet
+    spare: Memory
+    # These are for the memory whose domain leaves its page size open. The first that fits counts.
+    page_sizes: Sequence[int] = (ORDINARY,)
+    other_vcpus: CpuSet = NO_CPUS
+
+
+class Placer:
+    def __init__(self, room: Room) -> None:
+        machine, self._layout, free, spare, self._page_sizes, _ = room
+        self._machine = machine
         self._threads = max(map(len, machine.cores))
         self._l3_of = index_by_cpu(domain.cpus for domain in machine.domains)
         self._core_of = {cpu: core for core in machine.cores for cpu in core}
@@ -47,30 +51,12 @@ class Placer:
         self._free = union(whole)
         self._spare = Counter(spare)
 
-    def place_all(self, demands: Sequence[Demand]) -> list[Placement]:
-        """The largest goes first. A VM that is soundly placed stays, unless it can do better."""
-        order = sorted(range(len(demands)), key=lambda n: (-demands[n].vcpus, -demands[n].memory))
-        placed: dict[int, Placement] = {}
-        for index in order:
-            if present := self._present(demands[index]):
-                placed[index] = self._take(present)
-        awaited = Counter(
-            node for n in order if n not in placed for node in demands[n].device_nodes
-        )
-        # One that moves may leave room for another, and a second call must find nothing to do.
-        due = order
-        while due:
-            has_moved = False
-            for index in due:
-                if index not in placed:
-                    awaited -= Counter(demands[index].device_nodes)
-                before = placed.get(index)
-                placed[index] = self._improve(demands[index], before, frozenset(awaited))
-                has_moved |= before not in (None, placed[index])
-            due = order if has_moved else []
-        return [placed[index] for index in range(len(demands))]
+    def keep(self, demand: Demand) -> Placement | None:
+        present = self._present(demand)
+        return present and self._take(present)
 
-    def _improve(self, demand: Demand, present: Placement | None, awaited: CpuSet) -> Placement:
+    def improve(self, demand: Demand, present: Placement | None, awaited: CpuSet) -> Placement:
+        """awaited has the nodes where VMs that are still to come have their devices."""
         if present:
             self._free |= present.cores
             self._spare.update(present.pages)
@@ -104,9 +90,7 @@ class Placer:
 
     def _merit(self, demand: Demand, placement: Placement) -> tuple[int, int, float]:
         """Lower is better. Equal parts are worth one more L3, since a guest can be shown them."""
-        far = sum(node not in placement.nodes for node in demand.device_nodes)
-        for guest, cell in zip(demand.cells, placement.cells) if len(demand.cells) > 1 else ():
-            far += sum(node != cell.node for node in guest.device_nodes)
+        far = shortfalls.far_devices(demand, placement)
         parts = Counter(self._l3_of[cpu] for cpu in placement.cpus)
         return far, len(placement.nodes), len(parts) + 1.5 * (len(set(parts.values())) > 1)
 
@@ -168,7 +152,7 @@ class Placer:
             return
         machine, [bank] = self._machine, demand.banks
         size = size if bank.page_size is None else bank.page_size
-        unit, count = size or ORDINARY_UNIT, demand.vcpus // self._threads_of(demand)
+        unit, count = size or demand.unit, demand.vcpus // self._threads_of(demand)
         cores = {node.id: len(self._free & node.cpus) // self._threads for node in machine.nodes}
         room = {node: self._spare[node, size] // unit for node in cores}
         usable = [node for node in cores if cores[node] and room[node] > 0]
@@ -185,7 +169,9 @@ class Placer:
                 if sum(cores[n] for n in nodes) >= count
                 and sum(room[n] for n in nodes) * unit >= bank.amount
             ]
-            for nodes in fitting:
+            for ascending in fitting:
+                # An expander bus goes on naming the first cell.
+                nodes = sorted(ascending, key=lambda n: n not in demand.cells[0].device_nodes)
                 shares = spare_memory.even_shares(bank.amount // unit, [room[n] for n in nodes])
                 amounts = [share * unit for share in shares]
                 roomiest = max(range(span), key=lambda at: room[nodes[at]] - shares[at])
@@ -216,8 +202,11 @@ class Placer:
         seats: list[_Seat] = []
         for cell in demand.cells:
             own = [self._core_of[pins[vcpu]] for vcpu in cell.vcpus[::threads]]
-            node = self._machine.node_by_id.get(min(cell.banks[0].nodes, default=-1))
-            if not node or len(cell.banks[0].nodes) > 1 or not union(own) <= self._free & node.cpus:
+            homes = cell.banks[0].nodes or {
+                n.id for n in self._machine.nodes if n.cpus & union(own)
+            }
+            node = self._machine.node_by_id.get(min(homes, default=-1))
+            if not node or len(homes) > 1 or not union(own) <= self._free & node.cpus:
                 return None
             seats.append((cell, node.id, own))
         for size in self._sizes(demand):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from xml.etree.ElementTree import Element
 
 from tuned_epyc.errors import InputError
+from tuned_epyc.machine.cpuset import union
 from tuned_epyc.policy.values import format_size
 from tuned_epyc.workloads.vms import reading
 from tuned_epyc.workloads.vms.elements import (
@@ -16,6 +18,7 @@ from tuned_epyc.workloads.vms.elements import (
     set_size,
     set_text,
     size_of,
+    text_of,
 )
 from tuned_epyc.workloads.vms.model import ORDINARY_UNIT
 
@@ -35,6 +38,9 @@ def set_vcpus(domain: Element, count: int, threads: int) -> None:
         vcpu.set("current", str(count if current == old else min(current, count)))
     for tune in domain.findall("cputune"):
         _carry_vcpu_sets(tune, old, count)
+    for quota in domain.findall("cputune/global_quota"):  # All vCPUs share it. -1 is no limit.
+        if re.fullmatch("[0-9]{1,13}", text := text_of(quota)):
+            set_text(quota, str(int(text) * count // old))
     for gone in (number for number in reading.vcpu_pins(domain) if number >= count):
         remove(domain, f"cputune/vcpupin[@vcpu='{gone}']")
     cells = reading.cells_of(domain)
@@ -49,15 +55,22 @@ def set_vcpus(domain: Element, count: int, threads: int) -> None:
 
 def _carry_vcpu_sets(parent: Element, old: int, count: int) -> None:
     """A scheduler or a cache share that covered the last vCPUs covers the new ones too."""
-    for element in parent.findall("*[@vcpus]"):
-        named = numbers(element, "vcpus")
-        is_open_ended = old - 1 in named and (old == 1 or old - 2 in named)
+    before = [(element, numbers(element, "vcpus")) for element in parent.findall("*[@vcpus]")]
+    for element, named in before:
+        # libvirt writes a <vcpusched> for each vCPU.
+        alike = union(own for other, own in before if _is_same_scheduler(element, other)) | named
+        is_open_ended = old - 1 in named and (old == 1 or old - 2 in alike)
         added = frozenset(range(old, count) if is_open_ended else ())
         if left := frozenset(vcpu for vcpu in named if vcpu < count) | added:
             set_numbers(element, "vcpus", left)
             _carry_vcpu_sets(element, old, count)
         else:
             parent.remove(element)
+
+
+def _is_same_scheduler(one: Element, other: Element) -> bool:
+    is_alike = all(one.get(name) == other.get(name) for name in ("scheduler", "priority"))
+    return is_alike and one.tag == other.tag == "vcpusched"
 
 
 def set_memory(domain: Element, total: int, unit: int) -> None:

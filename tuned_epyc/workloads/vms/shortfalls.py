@@ -12,6 +12,16 @@ from tuned_epyc.workloads.vms.model import Demand, Placement
 from tuned_epyc.workloads.vms.spare_memory import UNKNOWN
 
 
+def far_devices(demand: Demand, placement: Placement) -> int:
+    far = sum(node not in placement.nodes for node in demand.device_nodes)
+    return far + len(_cells_far_from_devices(demand, placement))
+
+
+def _cells_far_from_devices(demand: Demand, placement: Placement) -> list[int]:
+    cells = enumerate(zip(demand.cells, placement.cells) if len(placement.cells) > 1 else ())
+    return [n for n, (guest, cell) in cells for node in guest.device_nodes if node != cell.node]
+
+
 def of(demand: Demand, placement: Placement, machine: Machine) -> Iterator[str]:
     if far := frozenset(demand.device_nodes) - placement.nodes:
         is_torn = not placement.nodes.isdisjoint(demand.device_nodes)
@@ -19,6 +29,8 @@ def of(demand: Demand, placement: Placement, machine: Machine) -> Iterator[str]:
             "its devices are on several nodes" if is_torn else "that node has too little room left"
         )
         yield f"is on node {pack(placement.nodes)}, away from a device on node {pack(far)}: {why}"
+    elif cells := frozenset(_cells_far_from_devices(demand, placement)):
+        yield f"has cell {pack(cells)} on another node than a device below its expander bus"
     cores, cpus = demand.vcpus // placement.threads, frozenset(placement.cpus)
     l3s = sum(1 for domain in machine.domains if domain.cpus & cpus)
     if l3s > (needed := _fewest((len(domain.cores) for domain in machine.domains), cores)):

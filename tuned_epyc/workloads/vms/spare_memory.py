@@ -29,7 +29,10 @@ def after_claims(
 def _less(memory: Memory, claims: Sequence[Claim]) -> dict[tuple[int, int], int]:
     """Memory that is bound to the fewest nodes goes first. Unbound memory may be on any."""
     left, sizes = dict(memory), {size for _, size in memory}
-    banks = (bank for claim in claims for bank in claim.banks)
+    # Of two claims of one domain on the same pools, the larger counts.
+    ascending = sorted(claims, key=lambda claim: sum(bank.amount for bank in claim.banks))
+    distinct = {(c.name, *((b.page_size, b.nodes) for b in c.banks)): c.banks for c in ascending}
+    banks = (bank for own in distinct.values() for bank in own)
     for amount, page_size, nodes in sorted(banks, key=lambda bank: len(bank.nodes) or UNKNOWN):
         size = page_size or ORDINARY
         if size not in sizes and ORDINARY in sizes:

@@ -41,10 +41,10 @@ def of(placement: Placement, machine: Machine) -> Topology:
     sockets = len(per_socket) if len(set(per_socket)) == 1 else 1
     if sockets > len(machine.packages):  # Its cells take turns among the vCPUs.
         sockets = 1
-    in_socket = len(cpus) // sockets
+    in_socket, shares_no_l3 = len(cpus) // sockets, len({l3_of[c] for c in cpus}) == len(cpus)
     for parts in (_runs((cell_of[c], l3_of[c]) for c in cpus), _runs(cell_of[c] for c in cpus)):
         # An L3 for each core would be as false as one for all.
-        if (cores := math.gcd(in_socket, *parts)) > 1 or max(parts) == 1:
+        if (cores := math.gcd(in_socket, *parts)) > 1 or shares_no_l3:
             return Topology(sockets, in_socket // cores, cores, placement.threads)
     return Topology(sockets, 1, in_socket, placement.threads)
 

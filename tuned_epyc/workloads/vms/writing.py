@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 from tuned_epyc.errors import InputError, quote
 from tuned_epyc.machine.cpuset import pack, union
 from tuned_epyc.machine.model import Machine
+from tuned_epyc.policy.values import format_size
 from tuned_epyc.workloads.vms import reading, topology
 from tuned_epyc.workloads.vms.elements import (
     child,
@@ -21,8 +22,11 @@ from tuned_epyc.workloads.vms.elements import (
 from tuned_epyc.workloads.vms.model import Placement
 from tuned_epyc.workloads.vms.topology import Topology
 
-# By the model of the IOMMU: what its driver needs for x2APIC.
-_REMAPPING = {"intel": {"intremap": "on", "eim": "on"}, "amd": {"intremap": "on", "xtsup": "on"}}
+# By the model of the IOMMU: what its driver needs for x2APIC, and to pass devices through.
+_REMAPPING = {
+    "intel": {"intremap": "on", "eim": "on", "caching_mode": "on"},
+    "amd": {"intremap": "on", "xtsup": "on"},
+}
 
 
 def new_domain(name: str) -> Element:
@@ -52,7 +56,21 @@ def merge(domain: Element, placement: Placement, machine: Machine) -> list[str]:
     _split_cell(domain, placement, machine)
     _bind_memory(domain, placement)
     _join_slice(domain, placement.slice)
-    return list(_show_topology(domain, placement, machine))
+    return [
+        *_show_topology(domain, placement, machine),
+        *_false_distances(domain, placement, machine),
+    ]
+
+
+def _false_distances(domain: Element, placement: Placement, machine: Machine) -> list[str]:
+    nodes = {str(number): cell.node for number, cell in enumerate(placement.cells)}
+    is_true = all(
+        sibling.get("value") == str(machine.node_by_id[own].distance(nodes[sibling.attrib["id"]]))
+        for cell, own in zip(reading.cells_of(domain), nodes.values())
+        for sibling in cell.findall("distances/sibling")
+        if sibling.get("id") in nodes
+    )
+    return [] if is_true else ["keeps its <distances>, which differ from those of its host nodes"]
 
 
 def _check_cache_shares(domain: Element, placement: Placement, machine: Machine) -> None:
@@ -76,6 +94,12 @@ def _back_with_pages(domain: Element, size: int) -> None:
         if domain.find(f"memoryBacking/{tag}[@{name}='{value}']") is not None:
             clash = f"<{tag} {name}='{value}'>"
             raise InputError(f"{clash} rules out hugepages; remove it, or use --no-hugepages")
+    for device in domain.findall("devices/memory[@model='virtio-mem']"):
+        if size_of(device.find("target/block")) < size and device.find("source/pagesize") is None:
+            raise InputError(
+                f"the <block> of its virtio-mem device is smaller than a {format_size(size)} page; "
+                "raise it, or use --no-hugepages"
+            )
     pages = child(child(domain, "memoryBacking"), "hugepages")
     set_size(SubElement(pages, "page"), size, "size")
 
@@ -161,7 +185,7 @@ def _show_topology(domain: Element, placement: Placement, machine: Machine) -> I
         shape = plain[0]
         yield f"is not shown its L3s, since their APIC ids above 254 would need {obstacle}"
     elif topology.hides_l3s(shape, placement, machine):
-        yield "is not shown its L3s, since it has unequal parts of them; try another --vcpus"
+        yield "is not shown its L3s, since its parts of them are unequal or interleaved"
     element = child(cpu, "topology")
     counts = {name: str(count) for name, count in shape._asdict().items()}
     if shape.dies == 1 and "dies" not in element.attrib:
@@ -195,8 +219,4 @@ def _allow_x2apic(domain: Element) -> str:
     child(child(domain, "features"), "ioapic").set("driver", "qemu")
     driver = child(child(child(domain, "devices"), "iommu", model=model), "driver")
     driver.attrib.update(_REMAPPING[model])
-    # QEMU passes no device through an Intel IOMMU without it.
-    assigned = ("devices/hostdev", "devices/interface[@type='hostdev']")
-    if model == "intel" and any(domain.find(path) is not None for path in assigned):
-        driver.set("caching_mode", "on")
     return ""
