@@ -62,12 +62,12 @@ def test_a_crash_at_any_point_loses_no_original(quiet_server):
     for turn, (prepare, action, moment) in enumerate(
         [
             (":", "tuned-adm -a profile epyc-hpc", f"grep -qs irqs {JOURNAL}"),
-            (":", "tuned-adm -a profile epyc-hpc", "[ -e /run/systemd/system/user.slice.d ]"),
+            (":", "tuned-adm -a profile epyc-hpc", "[ -e /run/systemd/system/epyc.slice.d ]"),
             ("tuned-adm profile epyc-hpc", ":", "true"),
             (
                 "tuned-adm profile epyc-hpc",
                 "busctl call com.redhat.tuned /Tuned com.redhat.tuned.control disable",
-                "[ ! -e /run/systemd/system/user.slice.d ]",
+                "[ ! -e /run/systemd/system/epyc.slice.d ]",
             ),
         ]
     ):

@@ -83,7 +83,7 @@ def test_a_real_time_vm_with_two_cells_runs_where_its_xml_says(trixie):
         assert "huge" in trixie.run(f"grep 'bind:{node}.*N{node}=32' /proc/{pid}/numa_maps")
     trixie.verify()
     trixie.run("virsh dumpxml --inactive rt >/root/again.xml; virsh destroy rt")
-    assert trixie.json("vm --into /root/again.xml")["vms"][0]["changes"] == []
+    assert trixie.json("vm --into /root/again.xml 2>/dev/null")["vms"][0]["changes"] == []
 
 
 @pytest.mark.sampled("bookworm")
