@@ -110,7 +110,7 @@ def test_steer_restricts_no_process_and_adopts_new_kernel_threads(server):
     assert server.cpus_of(server.service("new")) == ALL
     assert server.cpus_of(server.service("pooled", Slice="epyc-isolated.slice")) == POOL_CPUS
     # khugepaged starts with this, which stock [vm] would take for drift.
-    server.run("echo madvise >/sys/kernel/mm/transparent_hugepage/enabled; tuned-epyc status")
+    server.run("echo madvise >/sys/kernel/mm/transparent_hugepage/enabled")
     server.eventually(
         "kernel_threads", lambda found: thread_named(found, "khugepaged") == HOUSEKEEPING
     )

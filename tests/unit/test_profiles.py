@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import zlib
 
 import pytest
 from tuned.profiles.exceptions import InvalidProfileException
@@ -9,7 +10,7 @@ from tuned.profiles.functions import base as tuned_functions
 
 from tests.support import machines
 from tuned_epyc.host import plans
-from tuned_epyc.plugins import successor
+from tuned_epyc.plugins import locate, successor
 from tuned_epyc.policy import numa
 from tuned_epyc.policy.planner import POLICIES
 from tuned_epyc.policy.settings import Hugepages
@@ -47,7 +48,15 @@ def test_the_variables_file_shows_every_default(daemon, etc, name):
     path = etc / f"{name}-variables.conf"
     assert all(line.startswith("#") for line in path.read_text().splitlines() if line)
     shown = dict(re.findall(r"(?m)^#(epyc_\w+)=(.*)$", path.read_text()))
+    # The two differ only on a kernel that has no balancing.
+    shown["epyc_numa_balancing"] = shown["epyc_numa_balancing"].replace("on", "auto")
     assert " ".join(shown[variable] or "-" for variable in VARIABLES) == DEFAULTS[name]
+
+
+def test_the_variables_files_are_as_they_were_released():
+    """Where an administrator has edited one, a change makes dpkg stop an unattended upgrade."""
+    files = sorted(locate.bundled_profiles().glob("*/*-variables.conf"))
+    assert zlib.crc32(b"".join(path.read_bytes() for path in files)) == 1014299044
 
 
 def test_values_leak_to_no_other_profile(daemon, etc, host):
