@@ -17,6 +17,7 @@ def tune_fully(server):
     server.profile("epyc-latency")
 
 
+@pytest.mark.sampled("bullseye", "trixie")
 def test_a_restart_an_upgrade_and_a_switch_disturb_nothing(quiet_server):
     server = quiet_server
     server.pin("worker", "1")
