@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-from tests.emulator.guest import EmulatorError
 from tests.emulator.server import Server
 from tests.emulator.shapes import E1000E_NIC, VIRTIO_NIC
 
@@ -62,10 +61,7 @@ def run():
         f"{'':<24} {'foreign switches':>18} {'movable IRQs':>16} {'on own node':>12} {'shared L3s':>11}"
     )
     for name, setup in SETUPS.items():
-        try:
-            found = count(*setup)
-        except EmulatorError:
-            found = count(*setup)
+        found = count(*setup)
         switches, irqs = (f"{found[key]} of {found['all_' + key]}" for key in ("foreign", "irqs"))
         row = f"{name:<24} {switches:>18} {irqs:>16} {found['local']:>12.1%} {found['shared_l3s']:>11}"
         print(row, *(f"{task}:{times}" for task, times in found["who"]), flush=True)
