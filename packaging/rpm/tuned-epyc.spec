@@ -70,6 +70,7 @@ fi
 %{tuned_profiles}/epyc-*/
 %{_prefix}/lib/systemd/system/tuned-epyc-finish.service
 %{_prefix}/lib/systemd/system/tuned.service.d/
+%{_prefix}/lib/systemd/system-generators/tuned-epyc-generator
 %config(noreplace) %{_sysconfdir}/tuned/epyc-*-variables.conf
 %{_mandir}/man7/tuned-profiles-epyc.7*
 %{_mandir}/man1/tuned-epyc.1*

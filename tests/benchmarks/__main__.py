@@ -2,9 +2,15 @@
 
 import sys
 
-from . import control, counts, tools
+from . import control, counts, quiet, tools
 
-PARTS = {"tools": tools.run, "control": control.run, "idle": control.run_idle, "counts": counts.run}
+PARTS = {
+    "tools": tools.run,
+    "control": control.run,
+    "idle": control.run_idle,
+    "counts": counts.run,
+    "quiet": quiet.run,
+}
 
 for part in sys.argv[1:] or PARTS:
     print(f"\n== {part}", flush=True)

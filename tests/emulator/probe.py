@@ -89,13 +89,34 @@ def partition():
     return read("/sys/fs/cgroup/epyc.slice/cpuset.cpus.partition")
 
 
+def partitions():
+    paths = glob("/sys/fs/cgroup/**/cpuset.cpus.partition", recursive=True)
+    return {path.split("/")[-2]: read(path) for path in paths if read(path) != "member"}
+
+
+def quiet():
+    paths = [
+        "/proc/sys/kernel/watchdog_cpumask",
+        "/proc/sys/kernel/sched_rt_runtime_us",
+        "/sys/kernel/rcu_normal",
+        "/sys/devices/system/machinecheck/machinecheck0/check_interval",
+    ]
+    servers = glob("/sys/kernel/debug/sched/*_server/cpu*/runtime")
+    stopped = {
+        int(path.split("/")[-2][3:]) for path in servers if "fair" in path and read(path) == "0"
+    }
+    values = {path: read(path) for path in servers}
+    return {**{os.path.basename(p): read(p) for p in paths}, **values, "stopped": sorted(stopped)}
+
+
 def system_cpus():
     return cpus(read("/sys/fs/cgroup/system.slice/cpuset.cpus.effective") or "0-15")
 
 
 def files():
     patterns = "systemd/system*/*.d/*", "systemd/system/irqbalance*", "tuned-epyc/*.json*"
-    return sorted(path for pattern in patterns for path in glob(f"/run/{pattern}"))
+    lasting = glob("/etc/tuned-epyc")
+    return sorted(path for pattern in patterns for path in glob(f"/run/{pattern}")) + lasting
 
 
 def irqbalance():

@@ -31,7 +31,7 @@ class Server(Guest):
     def __init__(self, release, shape=TWO_SOCKETS, saved=None):
         super().__init__(release, shape, saved or saved_installation(release, shape, PACKAGE))
         self._probe = self.upload(Path(__file__).with_name("probe.py"))
-        self.has_partitions = release != "bullseye"
+        self.has_partitions = not release.startswith("bullseye")
 
     def profile(self, names):
         return self.run(f"tuned-adm profile {names}")
@@ -126,7 +126,21 @@ class Server(Guest):
         """Starts a service, and returns its process id."""
         flags = " ".join(f"-p {key}={shlex.quote(value)}" for key, value in properties.items())
         self.run(f"systemd-run -q --service-type=exec --unit {name} {flags} {command}")
-        return int(self.run(f"systemctl show --value -p MainPID {name}"))
+        return self.main_pid(name)
+
+    def install_service(self, name, command="sleep infinity", lines=""):
+        """It is enabled, so a boot starts it. Of a template, the instance main is."""
+        text = f"[Service]\nExecStart={command}\n{lines}\n[Install]\nWantedBy=multi-user.target\n"
+        self.write(f"/etc/systemd/system/{name}.service", text)
+        unit = f"{name}main" if name.endswith("@") else name
+        self.run(f"systemctl enable -q --now {unit}")
+        return self.main_pid(unit)
+
+    def main_pid(self, unit):
+        return int(self.run(f"systemctl show --value -p MainPID {unit}"))
+
+    def cgroup_of(self, pid):
+        return self.run(f"cut -d: -f3 /proc/{pid}/cgroup")
 
     def pin(self, name, cpus):
         """Starts a process that its owner has pinned. The probe finds it by its name."""

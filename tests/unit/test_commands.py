@@ -120,7 +120,7 @@ def test_topology_as_json(host, command):
         ("plan balanced", 2, "has no epyc sections"),
         ("plan epyc-hpc --set epyc_ksm", 2, "write VAR=VALUE"),
         ("plan epyc-hpc --set epyc_kms=on", 2, "did you mean epyc_ksm?"),
-        ("plan epyc-hpc --set epyc_isolation=full", 2, "write none, steer or confine"),
+        ("plan epyc-hpc --set epyc_isolation=full", 2, "write none, steer, evict or confine"),
         ("plan epyc-hpc --variables /no/such/file", 2, "there is no such file"),
         ("plan epyc-hpc --set epyc_hugepages_per_node=99%", 1, "can spare"),
         ("topology --set epyc_ksm=on", 2, "name one with --profile"),

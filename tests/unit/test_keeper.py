@@ -142,6 +142,9 @@ def test_the_latency_tracers_stay_on_their_cpus(host):
     ("tickless", "holds"), [("1-15", True), ("2-15", False), ("(null)", False)]
 )
 def test_boot_arguments_count_only_if_the_kernel_took_them(host, tickless, holds):
-    words = "nohz_full=1-15 rcu_nocbs=1-15 isolcpus=managed_irq,1-15"
+    words = "nohz_full=1-15 rcu_nocbs=1-15 isolcpus=managed_irq,1-15 irqaffinity=0 skew_tick=1"
+    words += (
+        " tsc=nowatchdog rcupdate.rcu_normal_after_boot=1 rcutree.nohz_full_patience_delay=1000"
+    )
     host.put({"/proc/cmdline": words, "/sys/devices/system/cpu/nohz_full": tickless})
     assert (failures(start(host, STEER + "housekeeping=0\nboot=on")) == []) == holds

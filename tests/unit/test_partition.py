@@ -127,7 +127,10 @@ def test_boot_arguments_are_packed():
     start = f"nohz_full={cpus} rcu_nocbs={cpus} isolcpus=managed_irq,{cpus} hugepagesz=1G"
     for is_new, amount in ((True, "0:4,1:6"), (False, "8")):
         [arguments] = partition(lines, machine, has_per_node_boot_pages=is_new).of(BootArguments)
-        assert arguments.wanted == f"{start} hugepages={amount}"
+        assert arguments.wanted == (
+            f"{start} hugepages={amount} irqaffinity=0-7,384-391 skew_tick=1 tsc=nowatchdog "
+            "rcupdate.rcu_normal_after_boot=1 rcutree.nohz_full_patience_delay=1000"
+        )
     one_node = partition(
         "boot=on\n[epyc_hugepages]\nnode.0=4", machine, has_per_node_boot_pages=False
     )

@@ -70,7 +70,7 @@ def after(*edits, machine=WIDE):
         ("pool.db", "pool.bd", "memory.db: there is no such pool"),
         ("os=eth1", "os=eht1", "'os=eht1' selects nothing"),
         ("isolation", "isolaton", "did you mean isolation?"),
-        ("=confine", "=confin", "write none, steer or confine"),
+        ("=confine", "=confin", "write none, steer, evict or confine"),
         ("=confine", "=none", "pools need isolation"),
         ("=confine", "=steer\nhousekeeping=os=eth9", "'os=eth9' selects nothing"),
         ("=confine", "=steer\nhousekeeping=numa:0", "are already in pool db"),
@@ -402,7 +402,8 @@ def test_an_upgrade_from_format_1_moves_nothing(make_host, typo, online):
         old = plans.applied(host)
         new = planning.start(host, "\n".join(part + typo for part in parts)).plan
         assert new.layout == old.layout and bool(new.problems) == bool(typo)
-        assert [(s.label, s.wanted) for s in new.settings if "slice" not in s.label] == [
+        wanted = [(s.label, s.wanted.partition(" irqaffinity")[0]) for s in new.settings]
+        assert [pair for pair in wanted if "slice" not in pair[0]] == [
             (s.label, s.wanted) for s in old.settings if "slice" not in s.label
         ]
         assert [r.cpus for r in new.of(Route)] == [{2}, {2}]

@@ -61,6 +61,16 @@ COMMANDS = {
         ),
     ),
     "status": Command("give the verdict of tuned-adm verify, with its reasons", (_ALL, _JSON)),
+    "ps": Command(
+        "show the units, containers and VMs in each pool, with their load and memory",
+        (
+            _flag("--all", "list all of them, not only what fits on a screen"),
+            Argument(
+                "--seconds", "measure the load this long (default: 0.3)", metavar="N", default="0.3"
+            ),
+            _JSON,
+        ),
+    ),
     "repack": Command(
         "show how a fresh layout would move the pools, and with --yes move them",
         (_flag("--yes", "move them"), _flag("--all", "name everything that would move"), _JSON),

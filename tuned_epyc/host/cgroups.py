@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from tuned_epyc.host.system import Host
@@ -50,7 +50,18 @@ def busy_pool_slices(tree: Tree) -> list[str]:
     return [name for name in slices(tree, POOLS) if is_populated(tree, folder_of(name))]
 
 
-def walk(tree: Tree, skip: str = "", start: str = ROOT) -> Iterator[Group]:
+def service_folders(tree: Tree, folder: str = ROOT) -> dict[str, str]:
+    """Says where each running service is. After a change, its Slice= does not tell."""
+    found = {}
+    for name in children(tree, folder):
+        if name.endswith(".slice"):
+            found.update(service_folders(tree, f"{folder}/{name}"))
+        elif name.endswith(".service") and is_populated(tree, f"{folder}/{name}"):
+            found[name.removeprefix("_")] = f"{folder}/{name}"  # systemd escapes a few names.
+    return found
+
+
+def walk(tree: Tree, skip: Container[str] = (), start: str = ROOT) -> Iterator[Group]:
     """Every cgroup that has threads in or below it."""
     pending = [Group(start, frozenset())]
     while pending:
@@ -58,7 +69,9 @@ def walk(tree: Tree, skip: str = "", start: str = ROOT) -> Iterator[Group]:
         cpus = tree.cpus(f"{folder}/cpuset.cpus.effective") or inherited
         yield Group(folder, cpus)
         below = (f"{folder}/{name}" for name in children(tree, folder))
-        pending += [Group(sub, cpus) for sub in below if sub != skip and is_populated(tree, sub)]
+        pending += [
+            Group(sub, cpus) for sub in below if sub not in skip and is_populated(tree, sub)
+        ]
 
 
 def affinities(host: Host, group: Group, *, pinned: bool = False) -> Iterator[tuple[int, CpuSet]]:

@@ -1,61 +1,80 @@
-"""The cpuset partition takes the pools' CPUs away from every other cgroup."""
+"""A cpuset partition takes its slice's CPUs away from every other cgroup."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Sequence
 
-from tuned_epyc.errors import some
-from tuned_epyc.host import cgroups, irq_threads, kernel
-from tuned_epyc.host.cgroups import POOLS, ROOT
+from tuned_epyc.host import cgroups, irq_threads
+from tuned_epyc.host.cgroups import POOLS, ROOT, folder_of
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine.cpuset import CpuSet
-from tuned_epyc.policy.settings import POOLS_SLICE
+from tuned_epyc.machine.cpuset import CpuSet, pack, union
+from tuned_epyc.policy.settings import POOLS_SLICE, Slice, is_pool_slice
 
-_STATE = f"{POOLS}/cpuset.cpus.partition"
-
-
-def state(host: Host) -> str:
-    return host.get(_STATE)
+DEFINED_DOMAINS = "/etc/libvirt/qemu"
 
 
-def exists(host: Host) -> bool:
+def state(host: Host, unit: str = POOLS_SLICE) -> str:
+    return host.get(f"{folder_of(unit)}/cpuset.cpus.partition")
+
+
+def exists(host: Host, unit: str = POOLS_SLICE) -> bool:
     """An invalid partition counts too."""
-    return state(host) not in ("", "member")
+    return state(host, unit) not in ("", "member")
 
 
-def is_valid(host: Host) -> bool:
-    return state(host) == "root"
+def make(host: Host, unit: str = POOLS_SLICE, kind: str = "root") -> None:
+    if state(host, unit) != kind:
+        dissolve(host, unit)  # An invalid one does not heal.
+        _change(host, unit, kind)
 
 
-def is_needed(host: Host) -> bool:
-    """It is, where the kernel's are safe and none is in force."""
-    return kernel.has_safe_partitions(host) and not is_valid(host)
+def dissolve(host: Host, unit: str = POOLS_SLICE) -> None:
+    if exists(host, unit):
+        _change(host, unit, "member")
 
 
-def make(host: Host) -> None:
-    dissolve(host)  # An invalid one does not heal.
-    _change(host, "root")
-
-
-def dissolve(host: Host) -> None:
-    if exists(host):
-        _change(host, "member")
-
-
-def overlapping(host: Host, pool_cpus: CpuSet) -> list[str]:
+def overlapping(host: Host, pool_cpus: CpuSet, pool_homes: Container[str]) -> list[str]:
     """A top-level cgroup with pool CPUs in its cpuset makes the partition invalid."""
-    others = (name for name in cgroups.children(host, ROOT) if name != POOLS_SLICE)
+    others = (n for n in cgroups.children(host, ROOT) if n != POOLS_SLICE and n not in pool_homes)
     return [name for name in others if host.cpus(f"{ROOT}/{name}/cpuset.cpus") & pool_cpus]
 
 
-def faults(host: Host) -> Iterator[str]:
-    if is_needed(host):
-        names = overlapping(host, host.cpus(f"{POOLS}/cpuset.cpus"))
-        overlap = f", and pool CPUs are in the cpuset of {some(names)}" if names else ""
-        yield f"the cpuset partition is {state(host) or 'absent'}{overlap}"
+def is_spanned(host: Host) -> bool:
+    """Says whether work that uses several pools at once runs, or is a VM that may start."""
+    direct = (name for name in cgroups.children(host, POOLS) if not name.endswith(".slice"))
+    domains = (host.get(f"{DEFINED_DOMAINS}/{name}") for name in host.entries(DEFINED_DOMAINS))
+    return any(cgroups.is_populated(host, f"{POOLS}/{name}") for name in direct) or any(
+        "<partition>/epyc</partition>" in text for text in domains
+    )
 
 
-def _change(host: Host, new_state: str) -> None:
-    """The kernel then gives each IRQ's thread all the CPUs outside the partition."""
-    host.write(_STATE, new_state)
+def kind_for(host: Host, pool: Slice) -> str:
+    """Pools share one load balancer for as long as some work spans them."""
+    gives_way = pool.partition == "root" and is_pool_slice(pool.name) and is_spanned(host)
+    return "member" if gives_way else pool.partition
+
+
+def reserve(host: Host, pools: Sequence[Slice], others: Iterable[str]) -> None:
+    """A partition inside a slice that is none needs its CPUs listed along its path."""
+    wanted = {pool.name: pool.cpus for pool in pools if is_pool_slice(pool.name)}
+    wanted[POOLS_SLICE] = union(wanted.values())
+    for unit in (*(name for name in others if name not in wanted), *sorted(wanted, key=folder_of)):
+        path, cpus = f"{folder_of(unit)}/cpuset.cpus.exclusive", wanted.get(unit, frozenset())
+        if host.exists(path) and host.cpus(path) != cpus:
+            host.write(path, pack(cpus))
+
+
+def is_reserved(host: Host, unit: str) -> bool:
+    return bool(host.get(f"{folder_of(unit)}/cpuset.cpus.exclusive"))
+
+
+def cpus_handed_down(host: Host) -> CpuSet:
+    """The kernel takes these out of the effective CPUs of the slice that holds the pools."""
+    units = (u for u in cgroups.slices(host, POOLS) if state(host, u) in ("root", "isolated"))
+    return union(host.cpus(f"{folder_of(unit)}/cpuset.cpus.effective") for unit in units)
+
+
+def _change(host: Host, unit: str, new_state: str) -> None:
+    """The kernel then gives each IRQ's thread all the CPUs outside the partitions."""
+    host.write(f"{folder_of(unit)}/cpuset.cpus.partition", new_state)
     irq_threads.call_back(host)

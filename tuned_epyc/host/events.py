@@ -1,8 +1,9 @@
-"""Notices when devices, links or CPUs change."""
+"""Notices when devices, links, CPUs or units change."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import select
 import socket
@@ -11,6 +12,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from tuned_epyc.host.cpuset_partition import DEFINED_DOMAINS
+from tuned_epyc.host.unit_names import RUNNING
 from tuned_epyc.machine.devices import NET_FOLDER
 from tuned_epyc.machine.tree import Tree
 from tuned_epyc.policy.pending import Cause
@@ -24,6 +27,8 @@ _BURST_SECONDS = 1
 _NETLINK_KOBJECT_UEVENT = 15
 _FIRST_GROUP = 1  # It has the kernel's own uevents on one socket, and link changes on the other.
 _SUBSYSTEMS = frozenset(b"pci virtio net queues block nvme infiniband".split())
+WATCHED_FOLDERS = (RUNNING, DEFINED_DOMAINS)  # A change in these brings the next poll forward.
+_IN_MOVED_TO_OR_DELETE = 0x80 | 0x200
 _LINK_INDEX = struct.Struct("=20xi")  # In ifinfomsg, after the netlink header.
 
 
@@ -43,6 +48,15 @@ def _listen(protocol: int) -> socket.socket:
     return listener
 
 
+def _watch_folders(tree: Tree) -> int:
+    """Gives -1 where inotify is used up. The poll then finds the changes a little later."""
+    libc = ctypes.CDLL(None)
+    descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+    for folder in WATCHED_FOLDERS:
+        libc.inotify_add_watch(descriptor, os.fsencode(tree.path(folder)), _IN_MOVED_TO_OR_DELETE)
+    return descriptor
+
+
 class Watcher:
     """Calls back from its own thread: at its start, after events and at each poll.
 
@@ -56,6 +70,7 @@ class Watcher:
     def __init__(self, tree: Tree, callback: Callable[[Cause], bool]) -> None:
         self._tree, self._callback = tree, callback
         self._uevents, self._links = _listen(_NETLINK_KOBJECT_UEVENT), _listen(socket.NETLINK_ROUTE)
+        self._folders = _watch_folders(tree)
         self._stop_reader, self._stop_writer = os.pipe()
         self._idle = threading.Event()
         self._thread = threading.Thread(target=self._run, name="epyc-watcher", daemon=True)
@@ -76,6 +91,8 @@ class Watcher:
         if self._thread.is_alive():
             self._thread.join()
         os.close(self._stop_reader)
+        if self._folders >= 0:
+            os.close(self._folders)
         self._links.close()
         self._uevents.close()
 
@@ -83,6 +100,8 @@ class Watcher:
         sources = select.poll()
         for descriptor in (self._uevents.fileno(), self._links.fileno(), self._stop_reader):
             sources.register(descriptor, select.POLLIN)
+        if self._folders >= 0:
+            sources.register(self._folders, select.POLLIN)
         is_busy = self._callback(Cause.NONE)
         while True:
             if not sources.poll(0):
@@ -100,6 +119,9 @@ class Watcher:
 
     def _receive(self, descriptor: int) -> Cause:
         try:
+            if descriptor == self._folders:
+                os.read(descriptor, 65536)
+                return Cause.NONE
             if descriptor == self._uevents.fileno():
                 return cause_of_uevent(self._uevents.recv(65536))
             [index] = _LINK_INDEX.unpack_from(self._links.recv(65536))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host import cgroups, config_files, kernel
+from tuned_epyc.host import cgroups, config_files, kernel, unit_names
 from tuned_epyc.host.drivers.boot import NOHZ_FULL
 from tuned_epyc.host.drivers.hugepages import HugepageDriver, by_pool
 from tuned_epyc.host.journal import Journal, JournalError
@@ -27,6 +27,10 @@ def gather(host: Host, machine: Machine) -> Facts:
         has_per_node_boot_pages=kernel.has_per_node_boot_pages(host),
         has_nohz_full=host.exists(NOHZ_FULL),
         keeps_pins=kernel.keeps_pins(host),
+        has_partitions=kernel.has_safe_partitions(host),
+        has_remote_partitions=kernel.has_remote_partitions(host),
+        deadline_servers=kernel.deadline_servers(host),
+        units=unit_names.known(host),
         manager_cpus=config_files.manager_affinity(host),
         busy_slices=_slices_in_use(host),
         offline_cpus=offline_cpus(host),

@@ -119,7 +119,7 @@ class Keeper:
             try:
                 self._pending |= Pending(events)
                 self._write_lost_journal()
-                self._pending |= Pending(self._lookout.poll(self.plan.disturbed_by))
+                self._pending |= Pending(self._lookout.poll(self.plan))
                 if self._pending:
                     self._reconcile()
             except Exception as error:  # noqa: BLE001 - The watcher must outlive any one event.

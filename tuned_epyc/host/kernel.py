@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from tuned_epyc.machine.tree import Tree
+from tuned_epyc.policy.quiet import SCHEDULER_DEBUG
 
 
 def keeps_pins(tree: Tree) -> bool:
@@ -18,6 +19,17 @@ def keeps_pins(tree: Tree) -> bool:
 def has_safe_partitions(tree: Tree) -> bool:
     """Linux 5.10 moves per-CPU threads out of a cpuset partition."""
     return keeps_pins(tree) or _is_at_least(tree, (6, 1), el9_build=182)
+
+
+def has_remote_partitions(tree: Tree) -> bool:
+    """Such a partition lies inside a cgroup that is none."""
+    return tree.exists("/sys/fs/cgroup/cpuset.cpus.isolated")
+
+
+def deadline_servers(tree: Tree) -> tuple[str, ...]:
+    """Only root can see them, and only where debugfs is mounted."""
+    names = (name for name in tree.entries(SCHEDULER_DEBUG) if name.endswith("_server"))
+    return tuple(names) or ("fair_server",) * _is_at_least(tree, (6, 12))
 
 
 def has_per_node_boot_pages(tree: Tree) -> bool:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import time
 
-from tuned_epyc.host import cgroups, cpuset_partition, cpusets, kernel, pins, tasks
+from tuned_epyc.host import cgroups, cpuset_partition, cpusets, kernel, pins, tasks, unit_names
 from tuned_epyc.host.drivers import irqbalance
+from tuned_epyc.host.drivers.eviction import roaming_threads
+from tuned_epyc.host.events import WATCHED_FOLDERS
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.devices import has_new_vectors
 from tuned_epyc.machine.source import read_machine
+from tuned_epyc.policy import units
 from tuned_epyc.policy.pending import Cause, Pending
+from tuned_epyc.policy.plan import Plan
+from tuned_epyc.policy.settings import POOLS_SLICE, Eviction, Slice
 
 # Of one CPU. With the cpuset controller on, any CPU hotplug erases pins.
 _SHARE_WITH_CPUSETS, _SHARE_WITHOUT = 0.01, 0.0005
@@ -21,16 +26,18 @@ class Lookout:
         self._host = host
         self._irqs, self.machine = host.entries("/proc/irq"), read_machine(host)
         self._threads = tasks.kernel_thread_ids(host)
-        self._partition = cpuset_partition.state(host)
+        self._states: dict[str, str] = {}
+        self._stamps: list[int | None] = []
+        self._units = unit_names.running(host)
         self._slices: set[str] = set()
         self._erases_pins = not kernel.keeps_pins(host)
         self._has_cpusets = cpusets.is_controller_on(host)
         self._pins: set[tuple[int, CpuSet]] = set()
         self._last_scan, self._scan_seconds = time.monotonic(), 0.0
 
-    def poll(self, watched: Cause) -> Cause:
+    def poll(self, plan: Plan) -> Cause:
         """No event tells of these. It runs every few seconds, so it must be cheap."""
-        host, causes = self._host, Cause.NONE
+        host, causes, watched = self._host, Cause.NONE, plan.disturbed_by
         # A device's reset, or a NIC that comes up in another namespace.
         if host.entries("/proc/irq") != self._irqs or any(
             has_new_vectors(host, device) for device in self.machine.devices
@@ -44,13 +51,38 @@ class Lookout:
             causes |= Cause.NEW_KERNEL_THREAD
         if Cause.CPUSET_CHANGE in watched:
             causes |= self._poll_pins() if self._erases_pins else Cause.NONE
-            state, self._partition = self._partition, cpuset_partition.state(host)
-            slices, self._slices = self._slices, set(cgroups.slices(host, cgroups.POOLS))
-            is_broken = state != self._partition and "invalid" in self._partition
-            # A slice that is no pool has no CPUs of its own, and so those of all pools.
-            new = (f"{cgroups.folder_of(name)}/cpuset.cpus" for name in self._slices - slices)
-            if is_broken or not all(map(host.get, new)):
+            causes |= self._poll_slices(plan) | self._poll_units(plan)
+        return causes
+
+    def _poll_slices(self, plan: Plan) -> Cause:
+        host = self._host
+        names = [s.name for s in plan.of(Slice) if s.partition != "member" or s.name == POOLS_SLICE]
+        states, self._states = self._states, {u: cpuset_partition.state(host, u) for u in names}
+        slices, self._slices = self._slices, set(cgroups.slices(host, cgroups.POOLS))
+        is_broken = any("invalid" in now for _, now in self._states.items() - states.items())
+        # A slice that is no pool has no CPUs of its own, and so those of all pools.
+        new = (f"{cgroups.folder_of(name)}/cpuset.cpus" for name in self._slices - slices)
+        return Cause.CPUSET_CHANGE if is_broken or not all(map(host.get, new)) else Cause.NONE
+
+    def _poll_units(self, plan: Plan) -> Cause:
+        """Units come and go all day, so only those that the plan concerns count."""
+        host = self._host
+        stamps = [(stat := host.stat(folder)) and stat.st_mtime_ns for folder in WATCHED_FOLDERS]
+        if stamps == self._stamps:
+            return Cause.NONE
+        self._stamps, before, self._units = stamps, self._units, unit_names.running(host)
+        changed = {name for name, _ in before.items() ^ self._units.items()}
+        causes = Cause.NONE
+        for pool in (pool for pool in plan.of(Slice) if pool.partition == "root"):
+            if {self._states[pool.name], cpuset_partition.kind_for(host, pool)} == {
+                "root",
+                "member",
+            }:
                 causes |= Cause.CPUSET_CHANGE
+        if any(glob.matches(name) for glob in units.globs_of(plan) for name in changed) or any(
+            roaming_threads(host, eviction.cpus) for eviction in plan.of(Eviction)
+        ):
+            causes |= Cause.UNIT_CHANGE
         return causes
 
     def _poll_pins(self) -> Cause:

@@ -7,7 +7,7 @@ first service in a pool cause others without warning, so the journal always has 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from tuned_epyc.host import cgroups, kernel, tasks
 from tuned_epyc.host.journal import JournalError, JournalPart
@@ -22,7 +22,9 @@ JOURNAL_PART = "pins"
 def present(host: Host) -> set[tuple[int, CpuSet]]:
     """It leaves out the root cgroup, whose pins only we can cause to be erased."""
     groups = (group for group in cgroups.walk(host) if group.folder != cgroups.ROOT)
-    return {pin for group in groups for pin in cgroups.affinities(host, group, pinned=True)}
+    found = (pin for group in groups for pin in cgroups.affinities(host, group, pinned=True))
+    inherited = tasks.requested_cpus(host, tasks.SYSTEMD)  # Under evict, every new thread has it.
+    return {(thread, cpus) for thread, cpus in found if cpus != inherited}
 
 
 @contextlib.contextmanager
@@ -59,6 +61,11 @@ def forget_kernel_threads(host: Host, journal: JournalPart) -> None:
     journal.forget(
         key for key in journal.originals if (task := tasks.find(host, key)) and task.is_kernel
     )
+
+
+def forget_masks(journal: JournalPart, masks: Container[CpuSet]) -> None:
+    """These masks were ours, and must not come back as pins. A scan finds any that were not."""
+    journal.forget(key for key, cpus in journal.originals.items() if cpuset.parse(cpus) in masks)
 
 
 def forget_all_that_is_back(host: Host, journal: JournalPart) -> None:

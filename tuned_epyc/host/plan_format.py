@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tuned_epyc.machine import cpuset
-from tuned_epyc.policy import settings
 from tuned_epyc.policy.format1 import with_history
 from tuned_epyc.policy.plan import Allotment, Layout, Plan, Problem, Remark, Section
 from tuned_epyc.policy.settings import Setting
@@ -25,7 +24,7 @@ _FROM_JSON: dict[object, Callable[[Any], Any]] = {
 
 def kinds_of_setting(base: type[Setting] = Setting) -> Iterator[type[Setting]]:
     for kind in base.__subclasses__():
-        yield from [kind] if kind is not settings.CpuSetting else []
+        yield from [kind] if "disturbed_by" in vars(kind) else []
         yield from kinds_of_setting(kind)
 
 
@@ -40,11 +39,9 @@ def encode(plan: Plan) -> dict[str, Any]:
 
 
 def decode(document: dict[str, Any]) -> Plan:
-    layout = document["layout"]
-    pools = {name: cpuset.parse(cpus) for name, cpus in layout["pools"].items()}
     plan = Plan(
         profile=document["profile"],
-        layout=Layout(layout["isolation"], cpuset.parse(layout["housekeeping"]), pools),
+        layout=_layout(document["layout"]),
         settings=tuple(_settings(document["settings"])),
         notes=tuple(Remark(*remark) for remark in document["notes"]),
     )
@@ -60,6 +57,21 @@ def decode(document: dict[str, Any]) -> Plan:
         allotments=_allotments(document["allotments"]),
         dormant=_allotments(document["dormant"]),
         last_found=document["last_found"],
+    )
+
+
+def _layout(stored: dict[str, Any]) -> Layout:
+    pools, unused = (
+        {name: cpuset.parse(cpus) for name, cpus in by_pool.items()}
+        for by_pool in (stored["pools"], stored.get("unused", {}))
+    )
+    return Layout(
+        stored["isolation"],
+        cpuset.parse(stored["housekeeping"]),
+        pools,
+        unused,
+        tuple(stored.get("unbalanced", ())),
+        stored.get("homes", {}),
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tuned_epyc.errors import EpycError, HostError
-from tuned_epyc.host import plan_format
+from tuned_epyc.host import plan_format, service_files
 from tuned_epyc.host.journal import STATE_FOLDER, JournalError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset
@@ -76,6 +76,8 @@ def remember(host: Host, plan: Plan, machine: Machine) -> None:
 
 def forget_tuning(host: Host) -> None:
     """Once a profile is left on purpose, no mistake may bring it back. Its layout stays."""
+    with contextlib.suppress(OSError):  # The generator ignores them under another profile.
+        service_files.keep_for_boot(host, {})
     with contextlib.suppress(HostError):
         plan, shape = _remembered(host, None)
         if shape:

@@ -10,6 +10,7 @@ from tuned_epyc.errors import HostError
 from tuned_epyc.host import plans
 from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
 from tuned_epyc.host.drivers.boot import BootDriver
+from tuned_epyc.host.drivers.eviction import EvictionDriver
 from tuned_epyc.host.drivers.hugepages import HugepageDriver
 from tuned_epyc.host.drivers.irqbalance import IrqbalanceDriver
 from tuned_epyc.host.drivers.irqs import IrqDriver
@@ -17,12 +18,14 @@ from tuned_epyc.host.drivers.knobs import KnobDriver
 from tuned_epyc.host.drivers.kthreads import KernelThreadDriver
 from tuned_epyc.host.drivers.masks import MaskDriver
 from tuned_epyc.host.drivers.nic_queues import NapiDriver, TransmitMapDriver
+from tuned_epyc.host.drivers.quiet import DeadlineServerDriver, QuietKnobDriver, WatchdogDriver
+from tuned_epyc.host.drivers.services import ServiceDriver
 from tuned_epyc.host.drivers.slices import SliceDriver
 from tuned_epyc.host.journal import locked
 from tuned_epyc.host.system import Host
 from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
 from tuned_epyc.policy.plan import Plan, Remark
-from tuned_epyc.policy.settings import Setting
+from tuned_epyc.policy.settings import Confinement, Setting, Slice
 
 # They apply in this order, and release in reverse. irqbalance stops before IRQs move. Kernel
 # threads move meanwhile: before a partition can reset them, and back after it is gone.
@@ -36,6 +39,11 @@ DRIVERS: Sequence[type[Driver[Any]]] = (
     TransmitMapDriver,
     MaskDriver,
     SliceDriver,
+    ServiceDriver,
+    EvictionDriver,
+    QuietKnobDriver,
+    WatchdogDriver,
+    DeadlineServerDriver,
     BootDriver,
 )
 
@@ -66,6 +74,13 @@ def converge(host: Host, previous: Plan, plan: Plan, pending: Pending = EVERYTHI
         amended.update({setting.key: setting for setting in driver.apply(settings)})
     plan = replace(plan, settings=tuple(amended.get(s.key, s) for s in plan.settings))
     return Outcome(plan, context.notes, Pending(keys=frozenset(context.unfinished)))
+
+
+def converge_slices(host: Host, plan: Plan) -> None:
+    """Does at once what the daemon would do a moment after work starts to span pools."""
+    with locked(host):
+        driver = SliceDriver(Context(host, Pending(Cause.CPUSET_CHANGE)))
+        driver.apply([s for s in plan.settings if isinstance(s, (Slice, Confinement))])
 
 
 def restore(
@@ -100,4 +115,4 @@ def _check(driver: Driver[Any], setting: Setting) -> Finding:
 
 
 def _own(driver: Driver[Any], settings: Iterable[Setting]) -> list[Setting]:
-    return [setting for setting in settings if isinstance(setting, driver.handles)]
+    return [setting for setting in settings if type(setting) in driver.handles]

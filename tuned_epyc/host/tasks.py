@@ -9,6 +9,7 @@ from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.tree import Tree
 
+SYSTEMD = 1  # Every service inherits its affinity.
 KTHREADD = 2  # This process starts all the other kernel threads.
 _PF_KTHREAD = 0x00200000
 _PF_NO_SETAFFINITY = 0x04000000

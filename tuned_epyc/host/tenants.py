@@ -7,7 +7,8 @@ from collections.abc import Container, Iterator
 from tuned_epyc.errors import some
 from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.policy.settings import POOLS_SLICE, Confinement
 
 _MANAGERS = {
     "machine.slice": "VMs and containers",
@@ -20,12 +21,12 @@ _MANAGERS = {
 }
 
 
-def managers(host: Host) -> list[str]:
+def managers(host: Host, but: Container[str] = ()) -> list[str]:
     """Those that hand out CPUs themselves, and are running."""
     running = {
         name: what
         for name, what in _MANAGERS.items()
-        if cgroups.is_populated(host, f"{cgroups.ROOT}/{name}")
+        if name not in but and cgroups.is_populated(host, f"{cgroups.ROOT}/{name}")
     }
     if "machine.slice" in running:
         from tuned_epyc.host import libvirt  # Its XML parser is slow to import.
@@ -40,9 +41,10 @@ def unknown_pools(host: Host, pools: Container[str]) -> list[str]:
     return [name for name in cgroups.busy_pool_slices(host) if name not in pools]
 
 
-def outsiders(host: Host, housekeeping: CpuSet, *, pinned: bool = False) -> Iterator[str]:
+def outsiders(host: Host, confinement: Confinement, *, pinned: bool = False) -> Iterator[str]:
     """The user threads outside the pools that may leave housekeeping, or only the pinned ones."""
-    for group in cgroups.walk(host, skip=cgroups.POOLS):
+    housekeeping, pools = confinement.cpus, (POOLS_SLICE, *confinement.pool_homes)
+    for group in cgroups.walk(host, skip=[*map(cgroups.folder_of, pools)]):
         if group.cpus <= housekeeping:
             continue
         for thread, cpus in cgroups.affinities(host, group, pinned=pinned):

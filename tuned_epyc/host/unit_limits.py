@@ -18,6 +18,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import RUNTIME_UNITS, Systemd, kind_of
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
+from tuned_epyc.policy.settings import Slice, is_own_slice
 
 JOURNAL_PART = "set_property"
 _DROP_IN = "zz-tuned-epyc.conf"  # The last drop-in wins.
@@ -29,6 +30,10 @@ class Limit(NamedTuple):
 
     cpus: CpuSet
     nodes: CpuSet | None = NO_CPUS
+
+    @classmethod
+    def of(cls, setting: Slice) -> Limit:
+        return cls(setting.cpus, setting.nodes or (NO_CPUS if is_own_slice(setting.name) else None))
 
     @property
     def properties(self) -> dict[str, CpuSet]:

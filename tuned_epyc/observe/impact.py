@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tuned_epyc.errors import EpycError
-from tuned_epyc.host import cgroups, libvirt, tasks
+from tuned_epyc.errors import EpycError, some
+from tuned_epyc.host import affinity, cgroups, libvirt, tasks, unit_names
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine import cpuset
@@ -17,22 +16,21 @@ from tuned_epyc.machine.model import Machine
 from tuned_epyc.observe import usage
 from tuned_epyc.observe.usage import Workload
 from tuned_epyc.policy.plan import LEFTOVER_POOL, Plan, pool_role
-from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, Slice, is_pool_slice, pool_slice
+from tuned_epyc.policy.settings import (
+    POOLS_SLICE,
+    Eviction,
+    PoolService,
+    Slice,
+    is_pool_slice,
+    pool_slice,
+)
 from tuned_epyc.policy.values import format_size
 
 _NOTABLE_MEMORY = 16 << 20
-_UNIT_FOLDERS = (
-    "/etc/systemd/system",
-    "/run/systemd/system",
-    "/run/systemd/transient",
-    "/usr/local/lib/systemd/system",
-    "/usr/lib/systemd/system",
-    "/lib/systemd/system",
-)
 
 
 class Impact(NamedTuple):
-    effect: str  # "moves", "fails", "memory", "overlap" or "unknown".
+    effect: str  # "moves", "fails", "memory", "overlap", "restart", "reload" or "unknown".
     kind: str  # "unit", "container", "VM" or "task".
     name: str
     detail: str
@@ -41,11 +39,13 @@ class Impact(NamedTuple):
 class Survey:
     def __init__(self, host: Host, machine: Machine, active: Plan, planned: Plan) -> None:
         self._host, self._machine, self._active, self._planned = host, machine, active, planned
+        self._services = {service.name: service for service in planned.of(PoolService)}
 
     def impacts(self) -> list[Impact]:
-        if _limits(self._active) == _limits(self._planned):
+        if _placement(self._active) == _placement(self._planned):
             return []
         found = [i for workload in usage.workloads(self._host) for i in self._running(workload)]
+        found += self._reload()
         found += self._services_that_fail()
         try:
             found += dict.fromkeys(self._domains())
@@ -60,7 +60,7 @@ class Survey:
             pool = "-".join(unit.removesuffix(".slice").split("-")[:2]) + ".slice"
             choices = [pool, pool_slice(LEFTOVER_POOL), POOLS_SLICE]
         else:
-            choices = [""]
+            choices = [unit, ""]
         limit = next((limits[name] for name in choices if name in limits), self._machine.cpus)
         return limit & self._machine.cpus
 
@@ -69,7 +69,25 @@ class Survey:
         unit = parts[1] if parts[0] == POOLS_SLICE and is_pool_slice([*parts, ""][1]) else parts[0]
         old, new = self._limit(self._active, unit), self._limit(self._planned, unit)
         before = union(group.cpus or self._machine.cpus for group in workload.groups)
+        service = self._services.get(workload.name)
+        if service and f"/{service.slice}/" not in workload.folder:
+            if service.cpus & new:
+                before = union(
+                    cpus for g in workload.groups for _, cpus in cgroups.affinities(self._host, g)
+                )
+                if before != service.cpus:
+                    yield Impact(
+                        "moves",
+                        "unit",
+                        service.name,
+                        f"from CPUs {pack(before)} to {service.wanted}",
+                    )
+                return
+            yield Impact(
+                "restart", "unit", service.name, f"enters {service.wanted} when you restart it"
+            )
         if before <= new:
+            yield from self._evicted(workload, before)
             return
         after = new if before == old else before & new or new
         detail = f"from CPUs {pack(before)} to {pack(after)}"
@@ -89,33 +107,40 @@ class Survey:
                     detail = f"leaves {format_size(size)} on node {node}, away from its CPUs"
                     yield Impact("memory", workload.kind, workload.name, detail)
 
+    def _evicted(self, workload: Workload, allowed: CpuSet) -> Iterator[Impact]:
+        is_open = allowed == self._limit(self._active, "") and cgroups.POOLS not in workload.folder
+        for eviction in self._planned.of(Eviction) if is_open else ():
+            movable = {allowed, *(old.cpus & allowed for old in self._active.of(Eviction))}
+            if affinity.with_mask(self._host, workload.groups, movable - {eviction.cpus & allowed}):
+                detail = f"to CPUs {pack(eviction.cpus)}, but for its pinned threads"
+                yield Impact("moves", workload.kind, workload.name, detail)
+
+    def _reload(self) -> Iterator[Impact]:
+        before, after = (
+            {(s.name, s.slice) for s in p.of(PoolService)} for p in (self._active, self._planned)
+        )
+        if names := sorted({name for name, _ in before ^ after}):
+            detail = (
+                f"is reloaded, to read the Slice= of {some(names)}; "
+                "a reload can cut running NVIDIA containers off their GPUs"
+            )
+            yield Impact("reload", "unit", "systemd", detail)
+
     def _services_that_fail(self) -> Iterator[Impact]:
         systemd = Systemd(self._host)
-        for unit in self._pinned_services() if systemd.is_running else ():
+        for unit in unit_names.with_own_affinity(self._host) if systemd.is_running else ():
             with contextlib.suppress(EpycError):  # It is a template, or its file is broken.
                 pin = cpuset.from_bytes(bytes(systemd.get(unit, "CPUAffinity", "Service")))
                 home = systemd.get(unit, "Slice", "Service")
-                if self._loses_all(pin, home):
+                service = self._services.get(unit)
+                if self._loses_all(pin, home, service.slice if service else home):
+                    home = service.slice if service else home
                     detail = f"would no longer start: it has CPUAffinity={pack(pin)} in {home}"
                     yield Impact("fails", "unit", unit, detail)
 
-    def _loses_all(self, pin: CpuSet, unit: str) -> bool:
-        had, has = (pin & self._limit(plan, unit) for plan in (self._active, self._planned))
-        return bool(had) and not has
-
-    def _pinned_services(self) -> list[str]:
-        """systemd knows only the units that it has loaded, so their files are searched."""
-        host, names = self._host, set()
-        for folder in _UNIT_FOLDERS:
-            for name in host.entries(folder):
-                path = f"{folder}/{name}"
-                if name.endswith((".service", ".service.d")):
-                    files = [f"{path}/{n}" for n in host.entries(path)] or [path]
-                    if any(re.search(r"(?m)^\s*CPUAffinity", host.get(file)) for file in files):
-                        names.add(name.removesuffix(".d"))
-        templates = tuple(name.removesuffix(".service") for name in names if "@." in name)
-        running = (link.partition(":")[2] for link in host.entries("/run/systemd/units"))
-        return sorted({*names, *(unit for unit in running if unit.startswith(templates))})
+    def _loses_all(self, pin: CpuSet, old_slice: str, new_slice: str) -> bool:
+        had, has = self._limit(self._active, old_slice), self._limit(self._planned, new_slice)
+        return bool(pin & had) and not pin & has
 
     def _domains(self) -> Iterator[Impact]:
         before = self._active.layout.roles if self._active.layout.pools else {}
@@ -123,7 +148,7 @@ class Survey:
         for claim in libvirt.claims(self._host):
             # libvirt pins each vCPU by itself, so one CPU out of reach is enough.
             pinned = claim.cpus | claim.helper_cpus
-            if any(self._loses_all(frozenset([cpu]), claim.slice) for cpu in pinned):
+            if any(self._loses_all(frozenset([cpu]), claim.slice, claim.slice) for cpu in pinned):
                 detail = f"would no longer start: it is pinned to CPUs {pack(pinned)}"
                 yield Impact("fails", "VM", claim.name, f"{detail} in {claim.slice}")
             for role, cpus in after.items():
@@ -136,4 +161,12 @@ class Survey:
 def _limits(plan: Plan) -> dict[str, CpuSet]:
     """By slice. The empty name stands for everything outside the pools."""
     limits = {setting.name: setting.cpus for setting in plan.of(Slice)}
-    return {**limits, "": plan.layout.housekeeping} if plan.of(Confinement) else limits
+    layout = plan.layout
+    closed = union(layout.pools[pool] for pool in layout.unbalanced)
+    if limits and layout.isolation == "confine":
+        return {**limits, "": layout.housekeeping}
+    return {**limits, "": (layout.housekeeping | layout.pool_cpus) - closed} if closed else limits
+
+
+def _placement(plan: Plan) -> object:
+    return _limits(plan), plan.of(Eviction), plan.of(PoolService)

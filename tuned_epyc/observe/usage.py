@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tuned_epyc.host import cgroups
@@ -60,12 +60,31 @@ def memory_by_node(tree: Tree, workload: Workload) -> Counter[int]:
     ):
         memory[int(node)] += int(size)
     huge = Counter[int]()  # The cgroup does not count these, and its processes share them.
-    for group in workload.groups:
+    for group in workload.groups if _are_hugepages_used(tree) else ():
         for pid in tree.get(f"{group.folder}/cgroup.procs").split():
             if re.search(r"HugetlbPages:\s+[1-9]", tree.get(f"/proc/{pid}/status")):
                 maps = tree.get(f"/proc/{pid}/numa_maps").splitlines()
                 huge |= mapped_by_node(line for line in maps if " huge " in line)
     return memory + huge
+
+
+def _are_hugepages_used(tree: Tree) -> bool:
+    return not re.search(r"Hugetlb:\s+0 kB", tree.get("/proc/meminfo"))
+
+
+def cpu_times(tree: Tree) -> Counter[str]:
+    """Gives clock ticks under keys such as "busy 3", "idle 3" and "interrupts 3"."""
+    times = Counter[str]()
+    for cpu, fields in re.findall(r"(?m)^cpu(\d+) (.*)$", tree.get("/proc/stat")):
+        user, nice, system, idle, waiting, irq, softirq = map(int, fields.split()[:7])
+        times[f"interrupts {cpu}"], times[f"idle {cpu}"] = irq + softirq, idle + waiting
+        times[f"busy {cpu}"] = user + nice + system + irq + softirq
+    return times
+
+
+def share_of_time(times: Counter[str], kind: str, cpus: Collection[int]) -> float:
+    busy, idle, part = (sum(times[f"{k} {cpu}"] for cpu in cpus) for k in ("busy", "idle", kind))
+    return part / (busy + idle) if part else 0
 
 
 def mapped_by_node(numa_maps: Iterable[str]) -> Counter[int]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuned_epyc.errors import HostError, InputError, some
-from tuned_epyc.host import journal, plans, reconciler, rollback
+from tuned_epyc.host import journal, plans, reconciler, rollback, service_files
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import TUNED_UNIT, Systemd
 from tuned_epyc.plugins import locate, unit_files
@@ -64,6 +64,7 @@ def copy_files(places: Places, root: Path) -> None:
         Host(str(root)).save(str(path.absolute()), source.read_text())
     for name, text in unit_files.FILES.items():
         Host(str(root)).save(name, text)
+    _under(root, Path(unit_files.GENERATOR)).chmod(0o755)
 
 
 def install(host: Host, places: Places) -> None:
@@ -112,6 +113,7 @@ def deactivate(host: Host) -> None:
         raise HostError(f"{some(failures)}; run tuned-epyc restore again, or reboot")
     if Systemd(host).is_running and Systemd(host).loaded(rollback.FINISHER):
         Systemd(host).stop_alone(rollback.FINISHER)
+    service_files.keep_for_boot(host, {})
     _remove(host, [Path(plans.REMEMBERED)])
 
 

@@ -1,9 +1,10 @@
-"""These files have systemd run the hooks."""
+"""The files that we install for systemd."""
 
 from __future__ import annotations
 
-from tuned_epyc.host.journal import JOURNAL
+from tuned_epyc.host.journal import JOURNAL, STATE_FOLDER
 from tuned_epyc.host.rollback import FINISHER
+from tuned_epyc.host.service_files import ACTIVE_PROFILE, LASTING_PROFILE, LASTING_UNITS
 from tuned_epyc.host.systemd import TUNED_UNIT
 
 _FOLDER = "/usr/lib/systemd/system"
@@ -11,7 +12,16 @@ _HOOK = "/usr/bin/python3 -I -m tuned_epyc.plugins.hooks"
 _IF_TUNED = f"-/bin/sh -c 'test ! -e {JOURNAL} || exec {_HOOK}"
 
 DROP_IN = f"{_FOLDER}/{TUNED_UNIT}.d/tuned-epyc.conf"
+GENERATOR = "/usr/lib/systemd/system-generators/tuned-epyc-generator"
 FILES = {
+    GENERATOR: f"""\
+#!/bin/sh
+# At a boot, has the services of each pool start in it, and after TuneD.
+# Once TuneD has run, its own drop-ins do that.
+[ -d {LASTING_UNITS} ] && [ ! -e {STATE_FOLDER} ] || exit 0
+[ "$(cat {LASTING_PROFILE})" = "$(cat {ACTIVE_PROFILE})" ] || exit 0
+exec cp -R {LASTING_UNITS}/. "$1"
+""",
     DROP_IN: f"""\
 # Restores the tuning of tuned-epyc when TuneD starts or stops without it.
 [Service]

@@ -10,6 +10,12 @@ from tuned_epyc.policy.values import format_size
 
 # GRUB keeps them in its environment block, which has 1,024 bytes for everything.
 MAX_LENGTH = 800
+_FOR_POOLS = (
+    "skew_tick=1",  # CPUs that tick in step wait for each other's locks.
+    "tsc=nowatchdog",  # The clocksource watchdog visits each CPU in turn.
+    "rcupdate.rcu_normal_after_boot=1",  # An expedited grace period interrupts every busy CPU.
+    "rcutree.nohz_full_patience_delay=1000",  # RCU waits this many ms before it wakes a pool CPU.
+)
 
 
 def plan(draft: Draft) -> None:
@@ -31,6 +37,13 @@ def plan(draft: Draft) -> None:
         )
         draft.problem(draft.boot_section, FitError(message), line="boot")
     elif words:
+        extras = [f"irqaffinity={pack(draft.layout.housekeeping)}", *_FOR_POOLS] if pools else []
+        for word in extras:
+            if len(" ".join([*words, word])) <= MAX_LENGTH:
+                words.append(word)
+            else:
+                name = word.partition("=")[0]
+                draft.note(draft.boot_section, f"the boot loader has no room for {name}=")
         reason = "only a boot can give these"
         draft.settings.append(BootArguments(draft.boot_section, reason, tuple(words)))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tuned_epyc.errors import EpycError
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy.plan import Allotment, Facts, Layout, Plan, Problem, Remark
+from tuned_epyc.policy.plan import Allotment, Facts, Layout, Plan, Problem, Remark, S
 from tuned_epyc.policy.selectors import Selector
 from tuned_epyc.policy.settings import Setting
 
@@ -30,6 +30,9 @@ class Draft:
     notes: list[Remark] = field(default_factory=list)
     boot_section: str | None = None  # The section that asks for kernel arguments.
     boot_pages: dict[tuple[int, int], int] = field(default_factory=dict)  # By node and size.
+
+    def of(self, kind: type[S]) -> list[S]:
+        return [setting for setting in self.settings if isinstance(setting, kind)]
 
     def problem(self, section: str, error: EpycError, line: str = "") -> None:
         self.problems.append(Problem.of(section, error, line))

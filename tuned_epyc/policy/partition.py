@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from tuned_epyc.errors import ConflictError, FitError, InputError, WaitingError, some
-from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
-from tuned_epyc.policy import selectors, values
+from tuned_epyc.machine.cpuset import NO_CPUS, pack, union
+from tuned_epyc.policy import pool_slices, quiet, selectors, units, values
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.layout import Request, divide, parse_request
 from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Layout, pool_role
 from tuned_epyc.policy.settings import (
-    POOLS_SLICE,
     Confinement,
     CpuMask,
+    Eviction,
     KernelThreads,
     Slice,
+    is_own_slice,
     pool_slice,
 )
 
@@ -36,21 +39,31 @@ HOUSEKEEPING = Option(
     "housekeeping", selectors.parse_without_roles, "auto-core", "The CPUs of the OS: a selector"
 )
 ISOLATION = Option(
-    "isolation", values.one_of("none", "steer", "confine"), "none", "none, steer or confine"
+    "isolation",
+    values.one_of("none", "steer", "evict", "confine"),
+    "none",
+    "none, steer, evict or confine",
 )
 POOL = Option(
     "pool.NAME",
     parse_request,
     "",
-    "A selector, or N cores|l3 [in SELECTOR]",
+    "A selector, or AMOUNT [spread] [in SELECTOR]",
     _check_pool_name,
     fails_alone=True,
 )
-MEMORY = Option(
-    "memory.NAME", values.one_of("local", "bind"), "local", "bind ties a pool's memory to its nodes"
+THREADS = Option(
+    "threads.NAME", values.one_of("all", "1"), "all", "1 uses one thread of each of its cores"
 )
 BOOT = Option("boot", values.switch, "off", "Plans kernel arguments; the epyc-boot profile sets it")
-OPTIONS = (HOUSEKEEPING, ISOLATION, POOL, MEMORY, BOOT)
+_SLICE_OPTIONS: tuple[Option[Any], ...] = (
+    POOL,
+    units.UNITS,
+    pool_slices.MEMORY,
+    pool_slices.BALANCE,
+)
+_POOL_OPTIONS: tuple[Option[Any], ...] = (*_SLICE_OPTIONS, THREADS, quiet.QUIET)
+OPTIONS: tuple[Option[Any], ...] = (HOUSEKEEPING, ISOLATION, *_POOL_OPTIONS, BOOT)
 
 _MOST_DORMANT = 64
 
@@ -68,25 +81,29 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
         else:
             _divide(draft, options)
         if draft.layout.pools:
+            _leave_siblings_unused(draft, options)
             _steer(draft, options.section)
+            quiet.plan(draft, options)
             _make_slices(draft, options)
 
 
 def _check_consistent(options: Options) -> None:
-    if options[ISOLATION] == "none" and (options.members(POOL) or options.members(MEMORY)):
+    if options[ISOLATION] == "none" and any(map(options.members, _POOL_OPTIONS)):
         raise ConflictError(
-            "pools need isolation; set isolation to steer or confine, or remove their lines"
+            "pools need isolation; set isolation to steer, evict or confine, or remove their lines"
         )
     pools = [*options.members(POOL), LEFTOVER_POOL]
-    for name in options.members(MEMORY):
-        if name not in pools:
-            raise ConflictError(f"memory.{name}: there is no such pool; there are {some(pools)}")
+    for option in _POOL_OPTIONS:
+        for name in (name for name in options.members(option) if name not in pools):
+            message = f"there is no such pool; there are {some(pools)}"
+            raise ConflictError(message).about(f"{option.stem}.{name}")
+    units.check_consistent(options)
 
 
 def _isolate_nothing(draft: Draft, options: Options) -> None:
     draft.layout = Layout("none", draft.select("housekeeping", options[HOUSEKEEPING]))
     if not options[HOUSEKEEPING].text.lower().startswith("auto-"):
-        message = "housekeeping sets no CPU aside until isolation is steer or confine"
+        message = "housekeeping sets no CPU aside until isolation is steer, evict or confine"
         draft.note(options.section, message)
 
 
@@ -107,7 +124,7 @@ def _divide(draft: Draft, options: Options) -> None:
     if not pools:
         draft.layout = Layout("none", housekeeping)
         message = f"nothing is isolated: housekeeping needs every CPU ({pack(housekeeping)})"
-        if options[ISOLATION] == "confine":
+        if options[ISOLATION] != "steer":
             raise FitError(message)
         draft.note(section, message)
         return
@@ -166,40 +183,32 @@ def _steer(draft: Draft, section: str) -> None:
 def _make_slices(draft: Draft, options: Options) -> None:
     layout, section = draft.layout, options.section
     if not draft.facts.has_slices:
-        draft.layout = Layout("steer", layout.housekeeping, layout.pools)
+        draft.layout = replace(layout, isolation="steer")
         message = "slices and confine need systemd on cgroup v2, so only kernel work is steered"
-        if layout.isolation == "confine" or options.members(POOL) or options.members(MEMORY):
+        if layout.isolation != "steer" or any(options.members(o) for o in _SLICE_OPTIONS):
             raise FitError(message)
         draft.note(section, message)
         return
-    bound = {
-        name: _memory_nodes(draft, name)
-        for name in options.members(MEMORY)
-        if name in layout.pools and options.get(MEMORY, name) == "bind"
-    }
-    # Older kernels change no cpuset whose children have nodes that it does not list.
-    nodes = frozenset(node.id for node in draft.machine.nodes if node.has_memory and bound)
-    draft.settings.append(Slice(section, "holds the pools", POOLS_SLICE, layout.pool_cpus, nodes))
-    for name, cpus in layout.pools.items():
-        reason = "the CPUs that no pool claims" if name == LEFTOVER_POOL else f"pool {name}"
-        draft.settings.append(
-            Slice(section, reason, pool_slice(name), cpus, bound.get(name, NO_CPUS))
-        )
-    # The services of a pool that has no CPUs yet must not get those of the other pools.
-    for name in (name for name in options.members(POOL) if name not in layout.pools):
-        if _POOL_NAME.fullmatch(name) and (leftover := layout.pools.get(LEFTOVER_POOL)):
-            reason = f"pool {name} is not placed, so it shares isolated"
-            draft.settings.append(Slice(section, reason, pool_slice(name), leftover, NO_CPUS))
+    pool_slices.plan(draft, options, unplaced=_unplaced_pools(draft, options))
     _note_manager_affinity(draft, section)
+    label, reason = "processes outside the pools", f"isolation={layout.isolation}"
     if layout.isolation == "confine":
-        label = "processes outside the pools"
-        draft.settings.append(Confinement(section, "isolation=confine", label, layout.housekeeping))
+        homes = tuple(own.name for own in draft.of(Slice) if not is_own_slice(own.name))
+        draft.settings.append(Confinement(section, reason, label, layout.housekeeping, homes))
+    elif layout.isolation == "evict":
+        draft.settings.append(Eviction(section, reason, f"unpinned {label}", layout.housekeeping))
+
+
+def _unplaced_pools(draft: Draft, options: Options) -> list[str]:
+    names = (name for name in options.members(POOL) if name not in draft.layout.pools)
+    return [name for name in names if _POOL_NAME.fullmatch(name)]
 
 
 def _note_manager_affinity(draft: Draft, section: str) -> None:
     """Under steer, the leftover pool alone may never be used. Verify tells if it is."""
     inherited, layout = draft.facts.manager_cpus, draft.layout
-    if not inherited or (layout.isolation == "steer" and [*layout.pools] == [LEFTOVER_POOL]):
+    is_unused = layout.isolation == "steer" and [*layout.pools] == [LEFTOVER_POOL]
+    if not inherited or is_unused or layout.isolation == "evict":
         return
     source = f"system.conf has CPUAffinity={pack(inherited)}"
     if not draft.facts.keeps_pins:
@@ -212,11 +221,23 @@ def _note_manager_affinity(draft: Draft, section: str) -> None:
             draft.note(section, f"{source}, {message}; take the pool's CPUs out of that line")
 
 
-def _memory_nodes(draft: Draft, pool: str) -> CpuSet:
-    """An offline CPU has no node, and the kernel moves the pages of a node that is left out."""
-    cpus, machine = draft.layout.pools[pool], draft.machine
-    if cpus <= machine.cpus:
-        return machine.memory_nodes(cpus)
-    earlier = (s for s in draft.previous.of(Slice) if s.name == pool_slice(pool) and s.cpus <= cpus)
-    kept = union(old.nodes for old in earlier)
-    return (kept | machine.memory_nodes(cpus)) if cpus & machine.cpus or not kept else kept
+def _leave_siblings_unused(draft: Draft, options: Options) -> None:
+    """A thread that is in use stays in use, whichever of its core is online."""
+    layout, before = draft.layout, draft.previous.layout
+    unused = {}
+    for name in layout.pools:
+        if options.get(THREADS, name) != "1":
+            continue
+        owned = layout.pools[name]
+        cores = [core for core in draft.machine.cores if core & owned]
+        if foreign := union(cores) - owned:
+            message = f"CPUs {pack(foreign)} share its cores; give pool.{name} whole cores"
+            error = FitError(message).about(f"threads.{name}=1")
+            draft.problem(options.section, error, f"threads.{name}")
+        spare = before.unused.get(name, NO_CPUS) & owned
+        for threads in filter(None, ((core & owned) - spare for core in cores)):
+            spare |= threads - {min(threads & before.pools.get(name, NO_CPUS) or threads)}
+        if spare and spare != owned:
+            unused[name] = spare
+    pools = {name: cpus - unused.get(name, NO_CPUS) for name, cpus in layout.pools.items()}
+    draft.layout = replace(layout, pools=pools, unused=unused)

@@ -14,6 +14,7 @@ class Cause(enum.Flag):
     IRQBALANCE_START = enum.auto()
     CPUSET_CHANGE = enum.auto()  # The partition broke, or the cpuset controller went on or off.
     NEW_PIN = enum.auto()  # It matters only on a kernel that erases pins.
+    UNIT_CHANGE = enum.auto()  # A unit that the plan concerns has started or ended.
     RECHECK = enum.auto()  # Nothing is known to be disturbed, but the plan may differ now.
 
 

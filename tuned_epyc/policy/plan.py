@@ -72,28 +72,54 @@ class Profile:
 class Layout:
     isolation: str
     housekeeping: CpuSet
-    pools: Mapping[str, CpuSet] = field(default_factory=dict)
+    pools: Mapping[str, CpuSet] = field(default_factory=dict)  # Their work runs on these CPUs.
+    unused: Mapping[str, CpuSet] = field(default_factory=dict)  # Siblings, under threads=1.
+    unbalanced: tuple[str, ...] = ()
+    homes: Mapping[str, str] = field(default_factory=dict)  # A top-level slice owns these pools.
 
     @cached_property
     def pool_cpus(self) -> CpuSet:
-        return union(self.pools.values())
+        return union([*self.pools.values(), *self.unused.values()])
 
     @cached_property
     def roles(self) -> Mapping[str, CpuSet]:
         pools = {pool_role(name): cpus for name, cpus in self.pools.items()}
         return {HOUSEKEEPING_ROLE: self.housekeeping, **pools}
 
+    @cached_property
+    def whole_roles(self) -> Mapping[str, CpuSet]:
+        """Here a pool has its unused siblings too."""
+        return {**self.roles, **{pool_role(name): self.owned_by(name) for name in self.unused}}
+
+    def owned_by(self, pool: str) -> CpuSet:
+        return self.pools[pool] | self.unused.get(pool, NO_CPUS)
+
+    def slice_of(self, pool: str) -> str:
+        return self.homes.get(pool, pool_slice(pool))
+
+    def is_closed(self, pool: str) -> bool:
+        """Only the pool's slice can then reach its CPUs."""
+        return self.isolation == "confine" or pool in self.unbalanced
+
     def slice_for(self, cpus: CpuSet) -> str | None:
         """The slice that a process must join to use these CPUs, if any."""
-        if self.isolation != "confine" or cpus <= self.housekeeping:
+        touched = [name for name in self.pools if cpus & self.owned_by(name)]
+        closed = [name for name in touched if self.is_closed(name)]
+        if not closed:
             return None
-        if shared := cpus & self.housekeeping:
+        if cpus <= self.pools[closed[0]]:
+            return self.slice_of(closed[0])
+        if self.isolation == "confine" and (shared := cpus & self.housekeeping):
             raise FitError(
                 f"under confine, no process can use both pool CPUs and housekeeping "
                 f"({pack(shared)}); choose CPUs of one or the other"
             )
-        own = (pool_slice(name) for name, pool in self.pools.items() if cpus <= pool)
-        return next(own, POOLS_SLICE)
+        for name in (name for name in closed if name in (*self.unbalanced, *self.homes)):
+            raise FitError(
+                f"work in pool {name} can use only its CPUs {pack(self.pools[name])}; "
+                "choose CPUs inside or outside that pool"
+            )
+        return POOLS_SLICE
 
 
 class Allotment(NamedTuple):
@@ -147,6 +173,11 @@ class Facts:
     has_per_node_boot_pages: bool = True
     has_nohz_full: bool = True
     keeps_pins: bool = True
+    has_partitions: bool = True
+    has_remote_partitions: bool = True
+    deadline_servers: tuple[str, ...] = ("fair_server",)
+    # The real name of each unit, by its name or alias. A machine from a file has None.
+    units: Mapping[str, str] | None = None
     manager_cpus: CpuSet = NO_CPUS  # The CPUAffinity= of system.conf, if it has one.
     busy_slices: frozenset[str] = frozenset()  # Work runs in these pools, or is set up to.
     offline_cpus: CpuSet = NO_CPUS

@@ -73,10 +73,10 @@ def moved_by_repack(plan: Plan, machine: Machine) -> list[str]:
     """These roles would get other CPUs afresh. With CPUs or devices away, none counts."""
     own = tuple(section for section in plan.sections if section.plugin == "epyc_partition")
     fresh = make_plan(Profile(plan.profile, own), machine, Facts())
-    roles = plan.layout.roles
+    roles = plan.layout.whole_roles
     if fresh.problems or not union(roles.values()) <= machine.cpus:
         return []
-    return [role for role, cpus in fresh.layout.roles.items() if roles.get(role) != cpus]
+    return [role for role, cpus in fresh.layout.whole_roles.items() if roles.get(role) != cpus]
 
 
 def _draft(

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from tuned_epyc.policy.plan import Remark, Section
 from tuned_epyc.policy.settings import (
     CpuMask,
+    Eviction,
     Hugepages,
     KernelThreads,
     Route,
@@ -20,7 +21,7 @@ _Kinds = tuple[type[Setting], ...]
 
 # By stock plugin, and a glob of its options.
 _OPTIONS: dict[tuple[str, str], _Kinds] = {
-    ("scheduler", "isolated_cores"): (Route, CpuMask, KernelThreads),
+    ("scheduler", "isolated_cores"): (Route, CpuMask, KernelThreads, Eviction),
     ("scheduler", "cgroup_for_isolated_cores"): (Slice,),
     ("irq", "affinity"): (Route, CpuMask),
     ("irqbalance", "banned_cpus"): (SuspendedIrqbalance,),

@@ -20,6 +20,10 @@ def is_pool_slice(unit: str) -> bool:
     return unit.startswith("epyc-")
 
 
+def is_own_slice(unit: str) -> bool:
+    return unit == POOLS_SLICE or is_pool_slice(unit)
+
+
 @dataclass(frozen=True)
 class Setting:
     """Its fields are stored with the applied plan: str, int, bool, CpuSet or a tuple of str.
@@ -85,6 +89,12 @@ class Knob(Setting):
 
     def is_met_by(self, actual: str) -> bool:
         return own_part(actual, self.foreign_bits) == self.value
+
+
+@dataclass(frozen=True)
+class QuietKnob(Knob):
+    plugin = "epyc_partition"
+    disturbed_by = Cause.NONE
 
 
 def own_part(value: str, foreign_bits: int) -> str:
@@ -242,6 +252,42 @@ class CpuSetting(Setting):
 
 
 @dataclass(frozen=True)
+class PerCpuKnob(CpuSetting):
+    """A number or a word in a file that each of these CPUs has."""
+
+    pattern: str  # The path, with {} for the CPU.
+    value: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} of CPUs {pack(self.cpus)}"
+
+    @property
+    def wanted(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class DeadlineServer(PerCpuKnob):
+    disturbed_by = Cause.CPU_HOTPLUG
+
+
+@dataclass(frozen=True)
+class Unwatched(CpuSetting):
+    """The lockup watchdog leaves these CPUs alone."""
+
+    disturbed_by = Cause.NONE
+
+    @property
+    def wanted(self) -> str:
+        return f"off on CPUs {pack(self.cpus)}"
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return ("/proc/sys/kernel/watchdog_cpumask",)
+
+
+@dataclass(frozen=True)
 class CpuMask(CpuSetting):
     """A hexadecimal mask in a kernel file."""
 
@@ -271,10 +317,13 @@ class Slice(CpuSetting):
 
     disturbed_by = Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE | Cause.NEW_PIN
     nodes: CpuSet
+    # As the kernel names it: root has a load balancer of its own, and isolated has none.
+    partition: str = "member"
 
     @property
     def wanted(self) -> str:
-        return pack(self.cpus) + (f", memory of nodes {pack(self.nodes)}" if self.nodes else "")
+        memory = f", memory of nodes {pack(self.nodes)}" if self.nodes else ""
+        return pack(self.cpus) + memory + (", not balanced" if self.partition == "isolated" else "")
 
 
 @dataclass(frozen=True)
@@ -282,6 +331,31 @@ class Confinement(CpuSetting):
     """Every process outside the pools runs within these CPUs."""
 
     disturbed_by = Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE
+
+    pool_homes: tuple[str, ...] = ()  # These top-level slices are pools too.
+
+
+@dataclass(frozen=True)
+class Eviction(CpuSetting):
+    """Every process outside the pools runs within these CPUs, unless its owner has pinned it."""
+
+    disturbed_by = Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE | Cause.UNIT_CHANGE
+
+
+@dataclass(frozen=True)
+class PoolService(CpuSetting):
+    """The service of this name starts in a pool's slice. A template stands for its instances."""
+
+    disturbed_by = Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE | Cause.UNIT_CHANGE
+
+    pool: str
+    slice: str
+    drop_in_for: str  # Its own name, or that of its template.
+    is_memory_bound: bool
+
+    @property
+    def wanted(self) -> str:
+        return f"pool {self.pool}"
 
 
 @dataclass(frozen=True)

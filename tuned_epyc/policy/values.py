@@ -10,6 +10,7 @@ from tuned_epyc.errors import InputError
 from tuned_epyc.machine.cpuset import MAX_CPUS
 
 MAX_LENGTH = 32768
+MAX_SECONDS = 3600
 MAX_COUNT = (1 << 32) - 1
 
 _DECIMAL = r"([0-9]{1,18}(?:\.[0-9]{1,9})?)"
@@ -51,6 +52,12 @@ def whole_number(text: str, least: int = 0, most: int = MAX_COUNT) -> int:
 
 def positive_number(text: str) -> int:
     return whole_number(text, least=1)
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(_DECIMAL, text) or not 0.1 <= float(text) <= MAX_SECONDS:
+        raise InputError(f"write a number of seconds from 0.1 to {MAX_SECONDS}")
+    return float(text)
 
 
 def cpu_count(text: str) -> int:

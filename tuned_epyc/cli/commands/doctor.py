@@ -14,17 +14,17 @@ from tuned_epyc.cli.rendering.text import BOLD, RED, YELLOW, paint, wrap
 from tuned_epyc.errors import EpycError, InputError, some
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.source import read_machine
-from tuned_epyc.observe.doctor import competitors, platform, tuning, vms, workload
+from tuned_epyc.observe.doctor import competitors, platform, pools, tuning, vms, workload
 from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.plugins import locate
 from tuned_epyc.policy import values
 
-MAX_SECONDS = 3600
-
 
 def main(arguments: Namespace) -> int:
     seconds = parse_flag(
-        "--seconds", arguments.seconds, partial(values.whole_number, least=1, most=MAX_SECONDS)
+        "--seconds",
+        arguments.seconds,
+        partial(values.whole_number, least=1, most=values.MAX_SECONDS),
     )
     host = Host()
     exam = Exam(host, read_machine(host), inputs.active_plan(), {}, seconds)
@@ -57,7 +57,14 @@ def _ask_tuned(exam: Exam) -> None:
 
 def examine(exam: Exam) -> list[Advice]:
     findings: list[Advice] = []
-    topics = competitors.CHECKS, vms.CHECKS, platform.CHECKS, workload.CHECKS, tuning.CHECKS
+    topics = (
+        competitors.CHECKS,
+        vms.CHECKS,
+        platform.CHECKS,
+        workload.CHECKS,
+        pools.CHECKS,
+        tuning.CHECKS,
+    )
     for check in chain(*topics):
         try:
             findings += check(exam)

@@ -8,6 +8,7 @@ from argparse import Namespace
 from tuned_epyc.cli import inputs
 from tuned_epyc.cli.rendering import text
 from tuned_epyc.errors import FitError
+from tuned_epyc.machine.cpuset import union
 from tuned_epyc.policy import hugepages, planner
 from tuned_epyc.workloads import exports
 
@@ -19,7 +20,7 @@ def main(arguments: Namespace) -> int:
     if arguments.cpus:
         work = inputs.chosen_cpus(arguments, machine, plan)
     elif layout.pools or arguments.tool in ("kubelet", "nova"):  # Those two need CPUs for the OS.
-        work = machine.cpus - layout.housekeeping
+        work = machine.cpus - layout.housekeeping - union(layout.unused.values())
     else:
         work = machine.cpus
     if not work:

@@ -30,7 +30,7 @@ def main(arguments: Namespace) -> int:
             {**report.document(planned, findings), "restored": dropped, "impact": impact}
         )
     else:
-        roles = planned.layout.roles if planned.layout.pools else {}
+        roles = planned.layout.whole_roles if planned.layout.pools else {}
         print(picture.draw(machine, roles), end="\n\n")
         report.print_changes(planned, findings, dropped, each=arguments.all)
         if impacts is not None:

@@ -18,7 +18,7 @@ from tuned_epyc.machine.cpuset import MAX_CPUS, CpuSet, pack
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.policy import selectors
 from tuned_epyc.policy.plan import Plan
-from tuned_epyc.policy.settings import Slice, pool_slice
+from tuned_epyc.policy.settings import POOLS_SLICE, Slice
 
 NOT_FOUND = 127
 
@@ -37,7 +37,13 @@ def main(arguments: Namespace) -> int:
         return NOT_FOUND
     host, unit = Host(), _slice(plan, arguments.pool, cpus)
     command = [*_memory_policy(machine, cpus, arguments.memory), *command]
-    if unit:
+    if unit == POOLS_SLICE and not _is_in(unit):
+        # It comes here again from inside that slice, where it can join the pools' balancers.
+        command = [*_scope(unit), *_again(arguments)]
+    elif unit == POOLS_SLICE and plan:
+        _share_balancer(host, plan)
+        _pin(host, cpus)
+    elif unit:
         host.set_affinity(0, range(MAX_CPUS))  # The caller's own pinning would follow it in.
         pinning = ["taskset", "--cpu-list", pack(cpus)] if arguments.cpus else []
         command = [*_scope(unit), *pinning, *command]
@@ -56,13 +62,31 @@ def _slice(plan: Plan | None, pool: str | None, cpus: CpuSet) -> str | None:
     """Only root can join a system slice. Under steer, affinity alone reaches the CPUs."""
     needed = plan.layout.slice_for(cpus) if plan else None
     if os.geteuid() == 0:
-        return needed or (pool_slice(pool) if pool and plan and plan.of(Slice) else None)
+        return needed or (plan.layout.slice_of(pool) if pool and plan and plan.of(Slice) else None)
     if needed and f"/{needed}/" not in Host().get("/proc/self/cgroup"):
         raise HostError(
-            f"under confine, only root can start a command on CPUs {pack(cpus)}; use sudo, "
+            f"only root can start a command on CPUs {pack(cpus)}; use sudo, "
             f"or a service with Slice={needed} and User="
         )
     return None
+
+
+def _is_in(unit: str) -> bool:
+    return os.path.dirname(Host().get("/proc/self/cgroup")).endswith(f"/{unit}")
+
+
+def _again(arguments: Namespace) -> list[str]:
+    memory = ["--memory", arguments.memory] if arguments.memory else []
+    words = ["run", f"--cpus={arguments.cpus}", *memory, *arguments.command]
+    return [sys.executable, os.path.abspath(sys.argv[0]), *words]
+
+
+def _share_balancer(host: Host, plan: Plan) -> None:
+    """The daemon gives each pool its own again when this work has ended."""
+    from tuned_epyc.host import reconciler
+
+    if os.geteuid() == 0:
+        reconciler.converge_slices(host, plan)
 
 
 def _pin(host: Host, cpus: CpuSet) -> None:

@@ -17,7 +17,7 @@ def main(arguments: Namespace) -> int:
 
     machine = inputs.machine_of(arguments)
     plan = inputs.plan_of(arguments, machine)
-    roles = plan.layout.roles if plan and plan.layout.pools else {}
+    roles = plan.layout.whole_roles if plan and plan.layout.pools else {}
     if arguments.json:
         text.print_json(_document(machine, roles))
     else:

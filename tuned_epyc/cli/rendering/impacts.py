@@ -28,5 +28,5 @@ def print_impacts(impacts: Sequence[Impact], *, each: bool) -> None:
         subject = (
             f"{counted(len(names), kind)} ({listed})" if len(names) > 1 else f"{kind} {listed}"
         )
-        text = f"{listed if effect == 'unknown' else subject}: {detail}"
+        text = f"{listed if effect in ('unknown', 'reload') else subject}: {detail}"
         print(wrap(text, f"  {effect:<8} ", RED if effect == "fails" else YELLOW))

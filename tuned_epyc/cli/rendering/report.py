@@ -11,7 +11,7 @@ from tuned_epyc.errors import counted, some
 from tuned_epyc.host.drivers.base import Finding, State
 from tuned_epyc.machine.cpuset import pack, union
 from tuned_epyc.policy.plan import Plan
-from tuned_epyc.policy.settings import Hugepages, Route, Setting
+from tuned_epyc.policy.settings import Hugepages, PoolService, Route, Setting
 from tuned_epyc.policy.values import format_size
 
 _COLOURS = {State.OK: GREEN, State.DRIFT: RED, State.FIXED: CYAN}
@@ -33,6 +33,8 @@ def print_states(plan: Plan, findings: Sequence[Finding], *, each: bool) -> None
     for group in _grouped(findings, None if each else _by_kind):
         finding = group[0]
         text = _summary(group) if finding.passes else str(finding)
+        if finding.passes and finding.cause and isinstance(finding.setting, PoolService):
+            text += f" ({finding.cause})"
         print(wrap(text, _lead(finding.state.value), _COLOURS.get(finding.state, YELLOW)))
     _print_remarks(plan)
 
@@ -53,6 +55,8 @@ def _print_remarks(plan: Plan) -> None:
 
 def _by_device(finding: Finding) -> object:
     route = finding.setting
+    if isinstance(route, PoolService):
+        return route.pool, finding.passes
     if not isinstance(route, Route):
         return None
     # Serial ports, bridges and the like have no name that users know.
@@ -64,6 +68,8 @@ def _by_kind(finding: Finding) -> object:
     setting = finding.setting
     if finding.passes and isinstance(setting, Route):
         return setting.section, finding.state
+    if finding.passes and isinstance(setting, PoolService):
+        return setting.pool, finding.cause
     return setting.size if finding.passes and isinstance(setting, Hugepages) else None
 
 
@@ -86,6 +92,8 @@ def _label(group: Sequence[Finding]) -> str:
     if pools := _of(group, Hugepages):
         nodes = pack(frozenset(pool.node for pool in pools))
         return f"{format_size(pools[0].size)} pages on nodes {nodes}"
+    if services := _of(group, PoolService):
+        return some(service.name for service in services)
     names = list(dict.fromkeys(route.device_name for route in _of(group, Route)))
     return f"{len(group)} IRQs of {names[0] if len(names) == 1 else counted(len(names), 'device')}"
 

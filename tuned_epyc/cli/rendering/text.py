@@ -26,6 +26,15 @@ def paint(text: str, colour: str) -> str:
     return f"\033[{colour}m{text}\033[0m" if wanted and colour else text
 
 
+def shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
+def printable(name: str) -> str:
+    """Any user can put a terminal's control codes into the name of a cgroup or a task."""
+    return "".join(letter if letter.isprintable() else "?" for letter in name)
+
+
 def wrap(text: str, lead: str = "", colour: str = "") -> str:
     """Later lines start under the text. A long CPU list breaks after a comma."""
     words = [(word, len(word)) for word in re.findall(r"[^ ,]*[ ,]+|[^ ,]+", text)]

@@ -28,6 +28,7 @@ class State(enum.Enum):
     DRIFT = "drift"
     FIXED = "fixed"  # The kernel will not move it.
     REBOOT = "reboot"
+    RESTART = "restart"  # A service gets it at its next start.
     UNREADABLE = "unreadable"
 
 
@@ -63,9 +64,11 @@ class Context:
         self.unfinished: list[str] = []  # The keys of the settings that need another round.
 
     def journal_of(self, driver: Driver[Any], name: str) -> JournalPart:
-        assert name.removesuffix(_WAITING) in (driver.name, *driver.other_parts), (
-            "a driver reads only its own journal"
-        )
+        assert name.removesuffix(_WAITING) in (
+            driver.name,
+            *driver.other_parts,
+            *driver.shared_parts,
+        ), "a driver reads only its own journal"
         return self._journal.part(name)
 
     @cached_property
@@ -88,6 +91,7 @@ class Driver(Generic[S]):
 
     name: ClassVar[str]  # Its part of the journal. Stored journals depend on it.
     other_parts: ClassVar[tuple[str, ...]] = ()
+    shared_parts: ClassVar[tuple[str, ...]] = ()  # These belong to another driver.
     handles: ClassVar[tuple[type[Setting], ...]]
     needs_all_settings: ClassVar[bool] = False  # Even when only one of them has changed.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.drivers.base import Finding, ValueDriver
@@ -11,7 +11,7 @@ from tuned_epyc.policy.settings import Knob, own_part
 
 class KnobDriver(ValueDriver[Knob]):
     name = "knobs"
-    handles = (Knob,)
+    handles: ClassVar[tuple[type[Knob], ...]] = (Knob,)
 
     def snapshot(self, setting: Knob) -> dict[str, Any] | None:
         path = self._path(setting)

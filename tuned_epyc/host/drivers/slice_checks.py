@@ -7,26 +7,34 @@ from collections.abc import Container, Iterator, Mapping
 from itertools import islice
 
 from tuned_epyc.errors import some
-from tuned_epyc.host import cgroups, config_files, cpuset_partition, tasks, tenants, unit_limits
+from tuned_epyc.host import (
+    cgroups,
+    config_files,
+    cpuset_partition,
+    kernel,
+    tasks,
+    tenants,
+    unit_limits,
+)
 from tuned_epyc.host.cgroups import folder_of
 from tuned_epyc.host.drivers.base import Context, Finding
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.unit_limits import Limit
 from tuned_epyc.machine.cpuset import CpuSet, pack
 from tuned_epyc.policy.plan import LEFTOVER_POOL
-from tuned_epyc.policy.settings import POOLS_SLICE, CpuSetting, Slice, is_pool_slice, pool_slice
+from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, Slice, is_pool_slice, pool_slice
 
 _MOST_INTRUDERS = 1000
 
 
 def check_slice(context: Context, setting: Slice, pools: Container[str]) -> Finding:
     host, folder = context.host, folder_of(setting.name)
-    if not unit_limits.has_drop_in(host, setting.name, Limit(setting.cpus, setting.nodes)):
+    if not unit_limits.has_drop_in(host, setting.name, Limit.of(setting)):
         if not host.exists(f"{folder}/cpuset.cpus"):
             return Finding.of(setting, False, "absent", "it has no drop-in under /run")
         cpus = host.cpus(f"{folder}/cpuset.cpus")
         return Finding.of(setting, False, pack(cpus) or "all", "its drop-in under /run differs")
-    if not host.exists(folder):
+    if not host.exists(folder) and setting.partition == "member":
         return _check_idle_slice(context, setting)
     if not host.exists(f"{folder}/cpuset.cpus"):
         return Finding.of(setting, False, "all", "it has no cpuset")
@@ -36,6 +44,14 @@ def check_slice(context: Context, setting: Slice, pools: Container[str]) -> Find
     )
     if asked != setting.cpus:
         return Finding.of(setting, False, pack(asked) or "all", "its AllowedCPUs= was changed")
+    state = cpuset_partition.state(host, setting.name)
+    is_due = setting.name != POOLS_SLICE and setting.cpus & context.online
+    if is_due and (state or "member") != cpuset_partition.kind_for(host, setting):
+        return Finding.of(setting, False, pack(cpus), f"its cpuset partition is {state}")
+    if setting.name == POOLS_SLICE:
+        # Where partitions have taken all its CPUs, the kernel gives it those of its parent.
+        handed_down = cpuset_partition.cpus_handed_down(host)
+        cpus = handed_down if handed_down == asked & context.online else cpus | handed_down
     if cpus != setting.cpus & context.online:
         return Finding.of(setting, False, pack(cpus), "the kernel gives it other CPUs")
     if setting.nodes and nodes != setting.nodes:
@@ -87,18 +103,27 @@ def _narrowed_by_manager(context: Context, folder: str, cpus: CpuSet) -> tuple[s
 
 
 def check_confinement(
-    host: Host, setting: CpuSetting, limits: Mapping[str, CpuSet], pools: Container[str]
+    host: Host, setting: Confinement, limits: Mapping[str, CpuSet], pools: Container[str]
 ) -> Finding:
     """limits has the CPUs that each unit outside the pools should have."""
     causes = [
-        *cpuset_partition.faults(host),
+        *_partition_faults(host, setting),
         *_limit_faults(host, limits),
         *_unknown_pools(host, pools),
     ]
-    if intruders := list(islice(tenants.outsiders(host, setting.cpus), _MOST_INTRUDERS)):
+    if intruders := list(islice(tenants.outsiders(host, setting), _MOST_INTRUDERS)):
         causes.append(f"on pool CPUs: {some(intruders, 4)}")
     actual = "not confined" if causes else pack(setting.cpus)
     return Finding.of(setting, not causes, actual, "; ".join(causes))
+
+
+def _partition_faults(host: Host, setting: Confinement) -> Iterator[str]:
+    """Where top-level slices own every pool, the slice of the pools has housekeeping."""
+    cpus, state = host.cpus(f"{cgroups.POOLS}/cpuset.cpus"), cpuset_partition.state(host)
+    if kernel.has_safe_partitions(host) and state != "root" and cpus != setting.cpus:
+        names = cpuset_partition.overlapping(host, cpus, setting.pool_homes)
+        overlap = f", and pool CPUs are in the cpuset of {some(names)}" if names else ""
+        yield f"the cpuset partition is {state or 'absent'}{overlap}"
 
 
 def _limit_faults(host: Host, limits: Mapping[str, CpuSet]) -> Iterator[str]:
@@ -110,4 +135,4 @@ def _limit_faults(host: Host, limits: Mapping[str, CpuSet]) -> Iterator[str]:
 
 def _unknown_pools(host: Host, pools: Container[str]) -> Iterator[str]:
     for name in tenants.unknown_pools(host, pools):
-        yield f"{name} is no pool, but runs on the pools' CPUs: mend its services' Slice="
+        yield f"{name} is no pool, but runs on the pools' CPUs: fix its services' Slice="

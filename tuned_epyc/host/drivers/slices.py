@@ -16,7 +16,7 @@ from tuned_epyc.host.drivers.base import Context, Driver, Finding
 from tuned_epyc.host.drivers.slice_checks import check_confinement, check_slice
 from tuned_epyc.host.unit_limits import Limit
 from tuned_epyc.machine import cpuset
-from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.sysfs import offline_cpus
 from tuned_epyc.machine.tree import CPU_FOLDER
 from tuned_epyc.policy.pending import Cause
@@ -26,6 +26,7 @@ from tuned_epyc.policy.settings import (
     Confinement,
     CpuSetting,
     Slice,
+    is_own_slice,
     is_pool_slice,
     pool_slice,
 )
@@ -34,14 +35,11 @@ from tuned_epyc.policy.settings import (
 _USUAL_UNITS = ("init.scope", "system.slice", "user.slice", "machine.slice")
 
 
-def _is_ours(unit: str) -> bool:
-    return unit == POOLS_SLICE or is_pool_slice(unit)
-
-
 class SliceDriver(Driver[CpuSetting]):
     """The journal has the CPUs that each other unit was allowed before, and our slices.
 
-    With epyc.slice it has every CPU that has been online meanwhile.
+    With epyc.slice it has every CPU that has been online meanwhile. A top-level slice that is a
+    pool's home has its earlier nodes too.
     """
 
     name = "slices"
@@ -74,9 +72,20 @@ class SliceDriver(Driver[CpuSetting]):
         return []
 
     def _journal_pools(self, settings: Sequence[CpuSetting]) -> None:
-        pools = dict.fromkeys(setting.name for setting in settings if isinstance(setting, Slice))
+        pools = dict.fromkeys(filter(is_own_slice, _limits(settings)))
+        homes = {unit: self._home_entry(unit) for unit in _limits(settings) if unit not in pools}
         online = {"online": pack(self._once_online | self.context.online)}
-        self.journal.replace({**pools, **self.originals, POOLS_SLICE: online})
+        self.journal.replace({**pools, **self.originals, **homes, POOLS_SLICE: online})
+
+    def _home_entry(self, unit: str) -> dict[str, str]:
+        entry = dict(self.originals.get(unit, {}))
+        for key, name in (("cpus", "AllowedCPUs"), ("nodes", "AllowedMemoryNodes")):
+            if key not in entry:
+                entry[key] = pack(unit_limits.configured(self._systemd, unit, name))
+        return entry
+
+    def _is_confined_unit(self, unit: str) -> bool:
+        return not is_own_slice(unit) and "nodes" not in self.originals[unit]
 
     @property
     def _once_online(self) -> CpuSet:
@@ -89,10 +98,19 @@ class SliceDriver(Driver[CpuSetting]):
         loaded = self._prepare(settings)
         if confinement and not self._is_confined():
             self._name_tenants(confinement)
-        if loaded or confinement:
-            self._run_pools(limits, loaded, [*limits] if confinement else sorted(loaded))
+        apart = [s for s in settings if isinstance(s, Slice) and s.partition != "member"]
+        needed = [*limits] if confinement else sorted({*loaded, *(pool.name for pool in apart)})
+        if needed:
+            self._run_pools(limits, loaded, [*dict.fromkeys([POOLS_SLICE, *needed])])
         if confinement:
-            self._confine(confinement, limits[POOLS_SLICE].cpus)
+            self._confine(confinement, limits)
+        elif apart:
+            cpuset_partition.reserve(self.host, apart, ())
+        for pool in (pool for pool in apart if pool.cpus & self.context.online):
+            with self.attempt(pool.section, f"make {pool.name} a cpuset partition"):
+                cpuset_partition.make(
+                    self.host, pool.name, cpuset_partition.kind_for(self.host, pool)
+                )
         for finding in map(self.check, settings):
             if not finding.passes:
                 self.note(finding.setting.section, f"{finding.setting.label}: {finding.cause}")
@@ -109,7 +127,11 @@ class SliceDriver(Driver[CpuSetting]):
         return not is_plainly_missing and self.check(setting).passes
 
     def _is_confined(self) -> bool:
-        return cpuset_partition.exists(self.host) or not all(map(_is_ours, self.originals))
+        return any(
+            self._is_confined_unit(unit)
+            or (not is_pool_slice(unit) and cpuset_partition.exists(self.host, unit))
+            for unit in self.originals
+        ) or cpuset_partition.exists(self.host)
 
     def _run_pools(self, limits: Mapping[str, Limit], loaded: set[str], units: list[str]) -> None:
         # Older kernels change no cpuset whose children have CPUs or nodes that it does not list.
@@ -125,14 +147,17 @@ class SliceDriver(Driver[CpuSetting]):
         cpusets.enable_for_pools(self.host)
         self._write_cpusets({**limits, **unknown})
 
-    def _confine(self, confinement: Confinement, pool_cpus: CpuSet) -> None:
-        units = self._other_units()
-        if kernel.has_safe_partitions(self.host):
-            overlapping = cpuset_partition.overlapping(self.host, pool_cpus)
+    def _confine(self, confinement: Confinement, limits: Mapping[str, Limit]) -> None:
+        host, homes = self.host, confinement.pool_homes
+        units = [unit for unit in self._other_units() if unit not in homes]
+        if kernel.has_safe_partitions(host):
+            pool_cpus = union(limit.cpus for limit in limits.values()) - confinement.cpus
+            overlapping = cpuset_partition.overlapping(host, pool_cpus, homes)
             self._limit([u for u in units if u in overlapping or u in self.originals], confinement)
-            if cpuset_partition.is_needed(self.host):
-                cpuset_partition.make(self.host)
-        if not cpuset_partition.is_valid(self.host):
+            if limits[POOLS_SLICE].cpus == confinement.cpus:
+                return  # Top-level slices own every pool.
+            cpuset_partition.make(host)
+        if cpuset_partition.state(host) != "root":
             self._limit(units, confinement)
 
     def _limit(self, units: list[str], confinement: Confinement) -> None:
@@ -148,13 +173,14 @@ class SliceDriver(Driver[CpuSetting]):
 
     def release(self, kept: Sequence[CpuSetting]) -> None:
         confinement = _confinement(kept)
-        stale = [unit for unit in self.stale(kept) if _is_ours(unit) or not confinement]
+        stale = [u for u in self.stale(kept) if not (confinement and self._is_confined_unit(u))]
         pool_cpus = next((s.cpus for s in kept if s.name == POOLS_SLICE), None)
         must_dissolve = cpuset_partition.exists(self.host) and (
             not confinement or self.host.cpus(f"{POOLS}/cpuset.cpus") != pool_cpus
         )
         has_pins_left = not kept and self._pins.originals
-        if not (stale or has_pins_left or (must_dissolve and self.originals)):
+        outdated = self._outdated_partitions(kept, must_dissolve)
+        if not (stale or outdated or has_pins_left or (must_dissolve and self.originals)):
             return
         # Only while it is on does the cpuset controller give returning CPUs back to threads.
         was_on = cpusets.is_controller_on(self.host) and self.host.exists(POOLS)
@@ -168,6 +194,7 @@ class SliceDriver(Driver[CpuSetting]):
             is_late = not self.originals
             may_be_erased = was_on or self._is_half_lifted()
             with pins.kept(self.host, self._pins, may_be_erased=may_be_erased, may_be_cut=is_late):
+                self._dissolve(outdated)
                 if must_dissolve:
                     cpuset_partition.dissolve(self.host)
                 if must_stay_on and POOLS_SLICE in stale:
@@ -184,6 +211,33 @@ class SliceDriver(Driver[CpuSetting]):
                 pins.forget_kernel_threads(self.host, self._pins)
             if not self.originals:
                 pins.forget_all_that_is_back(self.host, self._pins)
+
+    def _outdated_partitions(self, kept: Sequence[CpuSetting], must_all_go: bool) -> list[str]:
+        """Two partitions must not overlap, even for the moment between two writes."""
+        host, wanted = self.host, {s.name: s for s in kept if isinstance(s, Slice)}
+        units = [u for u in self.originals if u != POOLS_SLICE and not self._is_confined_unit(u)]
+        apart = [
+            u
+            for u in units
+            if cpuset_partition.exists(host, u) or cpuset_partition.is_reserved(host, u)
+        ]
+        outdated = [
+            unit
+            for unit in apart
+            if unit not in wanted
+            or wanted[unit].partition == "member"
+            or wanted[unit].cpus != host.cpus(f"{folder_of(unit)}/cpuset.cpus")
+        ]
+        # Those that lie in no partition share one list of CPUs, and so go together.
+        is_reserved = cpuset_partition.is_reserved(host, POOLS_SLICE)
+        must_all_go |= is_reserved and bool(outdated or _confinement(kept) or not kept)
+        return [*apart, *[POOLS_SLICE] * is_reserved] if must_all_go else outdated
+
+    def _dissolve(self, units: Sequence[str]) -> None:
+        for unit in (unit for unit in units if unit != POOLS_SLICE):
+            cpuset_partition.dissolve(self.host, unit)
+        if POOLS_SLICE in units:
+            cpuset_partition.reserve(self.host, (), units)
 
     def _is_half_lifted(self) -> bool:
         return not all(unit_limits.cpus_in_drop_in(self.host, unit) for unit in self.originals)
@@ -204,7 +258,7 @@ class SliceDriver(Driver[CpuSetting]):
         loaded = _children_first(self._systemd.loaded(*units))
         self._tell({unit: limits[unit] for unit in loaded})
         self._widen(limits)  # For a child's change, systemd writes the parent's old CPUs again.
-        running = (u for u in loaded if _is_ours(u) and self.host.exists(folder_of(u)))
+        running = (u for u in loaded if is_own_slice(u) and self.host.exists(folder_of(u)))
         self._systemd.stop_alone(
             *(unit for unit in running if not cgroups.is_populated(self.host, folder_of(unit)))
         )
@@ -215,27 +269,31 @@ class SliceDriver(Driver[CpuSetting]):
             for unit in sorted({**others, **limits}, key=folder_of):  # The parent widens first.
                 cpusets.write(self.host, unit, limits.get(unit, Limit(NO_CPUS)))
         else:  # The apply that follows gives the work of a removed pool its CPUs.
-            self._write_cpusets({unit: limits[unit] for unit in limits if not _is_ours(unit)})
+            self._write_cpusets({unit: limits[unit] for unit in limits if not is_own_slice(unit)})
 
     def _original_limit(self, unit: str) -> Limit:
         """An AllowedCPUs= that an administrator has set since ours stays."""
-        if _is_ours(unit):
+        if is_own_slice(unit):
             return Limit(NO_CPUS)
         now = unit_limits.configured(self._systemd, unit)
         is_ours = unit_limits.cpus_in_drop_in(self.host, unit) in (now, NO_CPUS)
-        return Limit(cpuset.parse(self.originals[unit]["cpus"]) if is_ours else now, None)
+        cpus, nodes = (self.originals[unit].get(key) for key in ("cpus", "nodes"))
+        return Limit(
+            cpuset.parse(cpus) if is_ours else now, None if nodes is None else cpuset.parse(nodes)
+        )
 
     def check(self, setting: CpuSetting) -> Finding:
         if isinstance(setting, Slice):
             return check_slice(self.context, setting, pools=self.originals)
-        others = (unit for unit in self.originals if not _is_ours(unit))
+        assert isinstance(setting, Confinement)
+        others = filter(self._is_confined_unit, self.originals)
         limits = {unit: self._outside_limit(unit, setting).cpus for unit in others}
         return check_confinement(self.host, setting, limits, pools=self.originals)
 
     def _other_units(self) -> list[str]:
         # systemd puts "_" before a few names. The partition holds those.
         units = {*_USUAL_UNITS, *cgroups.slices(self.host, cgroups.ROOT), *self.originals}
-        return sorted(unit for unit in units if not _is_ours(unit) and not unit.startswith("_"))
+        return sorted(unit for unit in units if not is_own_slice(unit) and not unit.startswith("_"))
 
     def _outside_limit(self, unit: str, confinement: CpuSetting) -> Limit:
         """A narrower limit that the unit had before the confinement still counts."""
@@ -244,10 +302,10 @@ class SliceDriver(Driver[CpuSetting]):
 
     def _name_tenants(self, confinement: Confinement) -> None:
         where = f"confined to CPUs {pack(confinement.cpus)}"
-        if managers := tenants.managers(self.host):
-            advice = "use steer with them, or place each VM anew with tuned-epyc vm --into"
+        if managers := tenants.managers(self.host, but=confinement.pool_homes):
+            advice = "add their slice to a units. line, use steer, or run tuned-epyc vm --into"
             self.note(confinement.section, f"now {where}: {some(managers)}; {advice}")
-        if pinned := list(tenants.outsiders(self.host, confinement.cpus, pinned=True)):
+        if pinned := list(tenants.outsiders(self.host, confinement, pinned=True)):
             self.note(
                 confinement.section, f"now {where}, though pinned to pool CPUs: {some(pinned)}"
             )
@@ -262,7 +320,7 @@ class SliceDriver(Driver[CpuSetting]):
 
 
 def _limits(settings: Sequence[CpuSetting]) -> dict[str, Limit]:
-    return {s.name: Limit(s.cpus, s.nodes) for s in settings if isinstance(s, Slice)}
+    return {s.name: Limit.of(s) for s in settings if isinstance(s, Slice)}
 
 
 def _children_first(units: Iterable[str]) -> list[str]:

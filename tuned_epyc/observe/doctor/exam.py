@@ -14,6 +14,7 @@ from tuned_epyc.errors import EpycError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.machine.tree import CPU_FOLDER
+from tuned_epyc.observe import usage
 from tuned_epyc.policy.plan import Layout, Plan
 
 
@@ -53,10 +54,7 @@ class Exam:
     def _counters(self) -> Counter[str]:
         pairs = (line.split() for line in self.host.get("/proc/vmstat").splitlines())
         counters = Counter({name: int(value) for name, value in pairs})
-        for cpu, fields in re.findall(r"(?m)^cpu(\d+) (.*)$", self.host.get("/proc/stat")):
-            user, nice, system, idle, waiting, irq, softirq = map(int, fields.split()[:7])
-            counters[f"interrupts {cpu}"], counters[f"idle {cpu}"] = irq + softirq, idle + waiting
-            counters[f"busy {cpu}"] = user + nice + system + irq + softirq
+        counters.update(usage.cpu_times(self.host))
         for state in self.deep_idle_states:
             counters["deep_idle"] += int(self.host.get(f"{state}/usage") or 0)
         return counters

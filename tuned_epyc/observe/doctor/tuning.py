@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 
 from tuned_epyc.errors import EpycError, some
@@ -20,7 +21,7 @@ def unapplied(exam: Exam) -> Iterator[Advice]:
             "refused",
             "the profile no longer loads, so verify will fail after a restart or a boot",
             str(exam.saved),
-            f"mend it, and run tuned-adm profile {exam.plan.profile}",
+            f"fix it, and run tuned-adm profile {exam.plan.profile}",
         )
     elif changed := {label for label, _ in _wants(exam.plan) ^ _wants(exam.saved)}:
         yield Advice(
@@ -46,6 +47,13 @@ def drift(exam: Exam) -> Iterator[Advice]:
             f"tuned-epyc status shows drift in {some(drifted)}",
             f"stop what changes it, and run tuned-adm profile {exam.plan.profile}",
         )
+    if waiting := [f.setting.label for f in findings if f.state is State.RESTART]:
+        yield Advice(
+            "unit-restart",
+            "services wait for a restart to enter their pools",
+            f"tuned-epyc status shows that for {some(waiting)}",
+            f"when it suits you, run systemctl restart {' '.join(map(shlex.quote, waiting[:8]))}",
+        )
 
 
 def stray_slices(exam: Exam) -> Iterator[Advice]:
@@ -55,7 +63,7 @@ def stray_slices(exam: Exam) -> Iterator[Advice]:
             "stray-slice",
             "services outside any pool run on the CPUs of the pools",
             f"{some(names)} is no pool; there are {some(pools[1:])}",
-            "mend those services' Slice=, and restart them",
+            "fix those services' Slice=, and restart them",
         )
 
 

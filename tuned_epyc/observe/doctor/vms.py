@@ -11,7 +11,7 @@ from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.policy import values
-from tuned_epyc.policy.settings import Confinement, Hugepages
+from tuned_epyc.policy.settings import Confinement, Hugepages, Slice
 from tuned_epyc.policy.values import format_size
 
 _PLACE_ANEW = "place it anew with tuned-epyc vm --into DOMAIN.xml, and restart it"
@@ -20,6 +20,7 @@ _PLACE_ANEW = "place it anew with tuned-epyc vm --into DOMAIN.xml, and restart i
 def pins(exam: Exam) -> Iterator[Advice]:
     if not (layout := exam.isolating_layout):
         return
+    slices = exam.plan.of(Slice) if exam.plan else []
     for claim in {(c.name, c.cpus, c.slice): c for c in libvirt.claims(exam.host)}.values():
         if shared := claim.cpus & layout.housekeeping:
             yield Advice(
@@ -32,6 +33,7 @@ def pins(exam: Exam) -> Iterator[Advice]:
             layout.isolation == "confine"
             and claim.cpus & layout.pool_cpus
             and not claim.slice.startswith("epyc")
+            and not any(claim.slice == s.name and claim.cpus <= s.cpus for s in slices)
         ):
             yield Advice(
                 "libvirt-confined",

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 from tuned_epyc.errors import some
 from tuned_epyc.host import tasks
 from tuned_epyc.machine.cpuset import CpuSet, pack
 from tuned_epyc.observe.doctor.exam import Advice, Exam
-from tuned_epyc.observe.usage import mapped_by_node
+from tuned_epyc.observe.usage import mapped_by_node, share_of_time
 from tuned_epyc.policy.values import format_size
 
 _NOTABLE_PAGES_A_SECOND = 256
@@ -45,16 +46,11 @@ def saturated_housekeeping(exam: Exam) -> Iterator[Advice]:
     if not (layout := exam.isolating_layout):
         return
 
-    def share(kind: str, cpus: Iterable[int]) -> float:
-        busy, idle, part = (
-            sum(exam.rise[f"{k} {n}"] for n in cpus) for k in ("busy", "idle", kind)
-        )
-        return part / (busy + idle) if part else 0
-
+    share = partial(share_of_time, exam.rise)
     housekeeping = layout.housekeeping
     flooded = frozenset(cpu for cpu in housekeeping if share("interrupts", [cpu]) >= _FLOODED)
     # Under steer, work that fills the whole machine fills housekeeping too.
-    is_crowded = layout.isolation == "confine" or share("busy", layout.pool_cpus) < _SATURATED
+    is_crowded = layout.isolation != "steer" or share("busy", layout.pool_cpus) < _SATURATED
     if flooded:
         evidence = f"CPUs {pack(flooded)} spent {share('interrupts', flooded):.0%} on interrupts"
     elif is_crowded and share("busy", housekeeping) >= _SATURATED:

@@ -1,0 +1,45 @@
+"""Writes the settings of quiet pools."""
+
+from __future__ import annotations
+
+from tuned_epyc.host.drivers.base import Finding, ValueDriver
+from tuned_epyc.host.drivers.knobs import KnobDriver
+from tuned_epyc.host.drivers.per_cpu import PerCpuDriver
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.policy.settings import DeadlineServer, QuietKnob, Unwatched
+
+_WATCHED = "/proc/sys/kernel/watchdog_cpumask"  # A kernel without the watchdog lacks it.
+
+
+class QuietKnobDriver(KnobDriver):
+    name = "quiet_knobs"
+    handles = (QuietKnob,)
+
+
+class DeadlineServerDriver(PerCpuDriver[DeadlineServer]):
+    name = "deadline_servers"
+    handles = (DeadlineServer,)
+
+
+class WatchdogDriver(ValueDriver[Unwatched]):
+    name = "watchdog"
+    handles = (Unwatched,)
+
+    def snapshot(self, setting: Unwatched) -> str:
+        return self.host.get(_WATCHED)
+
+    def write(self, setting: Unwatched) -> None:
+        self._set(pack(cpuset.parse(self.originals[setting.key]) - setting.cpus))
+
+    def restore(self, key: str, original: str) -> None:
+        self._set(original)
+
+    def check(self, setting: Unwatched) -> Finding:
+        watched = self.host.cpus(_WATCHED) & setting.cpus
+        actual = f"on for CPUs {pack(watched)}" if watched else setting.wanted
+        return Finding.of(setting, not watched, actual)
+
+    def _set(self, cpus: str) -> None:
+        if self.host.get(_WATCHED) != cpus:
+            self.host.write(_WATCHED, cpus)

@@ -1,0 +1,70 @@
+"""Finds pools that hold no work, and work that cannot have the CPUs that it asks for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from tuned_epyc.errors import HostError, some
+from tuned_epyc.host import affinity, cgroups, unit_names
+from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.observe import occupancy, usage
+from tuned_epyc.observe.doctor.exam import Advice, Exam
+from tuned_epyc.policy.plan import LEFTOVER_POOL, pool_role
+from tuned_epyc.policy.settings import Slice
+
+
+def empty_pools(exam: Exam) -> Iterator[Advice]:
+    """The leftover pool is spare room, unless it is the only one and others are kept out of it."""
+    if not exam.plan or not exam.plan.of(Slice):
+        return
+    layout = exam.plan.layout
+    pools = [name for name in layout.pools if name != LEFTOVER_POOL]
+    pools = pools or [*layout.pools] * (layout.isolation != "steer")
+    residents = occupancy.residents(exam.host, exam.plan) if pools else []
+    used = {role for resident in residents for role in (resident.role, *resident.pinned_into)}
+    if empty := [name for name in pools if pool_role(name) not in used]:
+        yield Advice(
+            "empty-pool",
+            "CPUs are set aside for work that does not run on them",
+            f"nothing runs in pool {some(empty)}",
+            f"name its services in units.{empty[0]} and restart them, or remove the pool",
+        )
+
+
+def unit_pins(exam: Exam) -> Iterator[Advice]:
+    systemd = Systemd(exam.host)
+    if not exam.plan or not exam.plan.of(Slice) or not systemd.is_running:
+        return
+    slices = {own.name: own.cpus for own in exam.plan.of(Slice)}
+    for unit in (name for name in unit_names.with_own_affinity(exam.host) if "@." not in name):
+        with contextlib.suppress(HostError):  # Its file is broken.
+            pin = cpuset.from_bytes(bytes(systemd.get(unit, "CPUAffinity", "Service")))
+            home = str(systemd.get(unit, "Slice", "Service"))
+            outside = exam.host.cpus(f"{cgroups.folder_of(home)}/cpuset.cpus.effective")
+            allowed = slices.get(home) or outside or affinity.unpinned(exam.host)
+            if pin and pin.isdisjoint(allowed):
+                yield Advice(
+                    "unit-pin",
+                    f"{unit} fails to start, or will at its next start",
+                    f"it has CPUAffinity={pack(pin)}, but {home} has only CPUs {pack(allowed)}",
+                    "remove that line, or name the service in the units. line of the pool that "
+                    "has those CPUs",
+                )
+
+
+def containers(exam: Exam) -> Iterator[Advice]:
+    for workload in usage.workloads(exam.host) if exam.isolating_layout else ():
+        if workload.kind == "container" and (cut := occupancy.overruled(exam.host, workload)):
+            yield Advice(
+                "container-cpus",
+                f"the --cpuset-cpus of {workload} was overruled",
+                f"it asked for CPUs {pack(cut[0])}, and runs on {pack(cut[1])}",
+                "start it with --cgroup-parent=epyc-NAME.slice for the pool that has those CPUs, "
+                "or name its slice in that pool's units. line",
+            )
+
+
+CHECKS = (empty_pools, unit_pins, containers)

@@ -1,0 +1,155 @@
+"""units.NAME: which systemd units belong to each pool."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from tuned_epyc.errors import ConflictError, InputError, WaitingError, quote, suggestion
+from tuned_epyc.policy.draft import Draft
+from tuned_epyc.policy.options import Option, Options
+from tuned_epyc.policy.plan import Plan
+from tuned_epyc.policy.settings import PoolService, Slice, is_own_slice
+
+MAX_GLOBS = 1024
+_FOUND = (
+    "unit "  # In a plan's last_found, this sets the globs of units apart from those of devices.
+)
+_GLOB = re.compile(r"[\w:.@\\*?\[\]!-]{1,255}", re.ASCII)
+_OTHER_KINDS = (
+    "scope",
+    "socket",
+    "timer",
+    "target",
+    "mount",
+    "automount",
+    "swap",
+    "path",
+    "device",
+)
+
+
+class Glob(NamedTuple):
+    text: str
+    is_optional: bool
+
+    @property
+    def is_plain_name(self) -> bool:
+        return not re.search(r"[*?\[]", self.text)
+
+    def matches(self, unit: str) -> bool:
+        """Only a star matches the NUL, so a template matches if all of its instances do."""
+        return fnmatchcase(unit.replace("@.", "@\0."), self.text)
+
+
+def template_of(unit: str) -> str:
+    return re.sub(r"@.*\.", "@.", unit)
+
+
+def _is_top_level_slice(name: str) -> bool:
+    return name.endswith(".slice") and "-" not in name and not is_own_slice(name)
+
+
+def _parse_glob(word: str) -> Glob:
+    text = word.removeprefix("?")
+    stem, _, kind = text.rpartition(".")
+    if not _GLOB.fullmatch(text) or text.count("*") > 4 or text.startswith((".", "@", "!")):
+        raise InputError(
+            f"{quote(word)} is no unit's name; write for example db.service, pg@*.service or "
+            "machine.slice, with up to 4 stars"
+        )
+    if stem and kind.lower() in _OTHER_KINDS:
+        raise InputError(
+            f"{quote(word)} cannot be put in a pool; name a service, or a top-level slice such as "
+            "machine.slice for containers"
+        )
+    # As for systemctl, a name without a kind is a service.
+    is_typed = stem and kind.lower() in ("service", "slice")
+    text = f"{stem}.{kind.lower()}" if is_typed else f"{text}.service"
+    if text.endswith(".slice") and not _is_top_level_slice(text):
+        raise InputError(
+            f"{quote(word)} is no top-level slice of the host's own; name its services"
+        )
+    return Glob(text.replace("@.", "@*."), word.startswith("?"))
+
+
+def parse_globs(text: str) -> tuple[Glob, ...]:
+    words = text.replace(",", " ").split()
+    if not 0 < len(words) <= MAX_GLOBS:
+        raise InputError(f"write 1 to {MAX_GLOBS} units, such as db.service pg@*.service")
+    return tuple(map(_parse_glob, words))
+
+
+UNITS = Option(
+    "units.NAME", parse_globs, "", "Globs of the services and top-level slices in a pool"
+)
+
+
+def globs(options: Options) -> list[tuple[str, Glob]]:
+    """Each comes with its pool. A plain name outranks a glob, and else the first line wins."""
+    pairs = [(pool, g) for pool in options.members(UNITS) for g in options.get(UNITS, pool) or ()]
+    return sorted(pairs, key=lambda pair: not pair[1].is_plain_name)
+
+
+def globs_of(plan: Plan) -> list[Glob]:
+    """These match the name of each unit that is, or would be, in one of the plan's pools."""
+    texts = [key.removeprefix(_FOUND) for key in plan.last_found if key.startswith(_FOUND)]
+    return [Glob(text, False) for text in (*texts, *(s.name for s in plan.of(PoolService)))]
+
+
+def check_consistent(options: Options) -> None:
+    pools: dict[str, str] = {}
+    for pool, glob in globs(options):
+        if (other := pools.setdefault(glob.text, pool)) != pool:
+            raise ConflictError(f"units.{pool}: {glob.text} is in units.{other} too; keep one")
+
+
+def members(draft: Draft, options: Options) -> dict[str, list[str]]:
+    """A line with a glob that finds nothing may have a typo, so it keeps its earlier units."""
+    known, pool_of, doubtful = draft.facts.units, dict[str, str](), set()
+    for pool, glob in globs(options):
+        found = _find(glob, known or {})
+        key = _FOUND + glob.text
+        draft.last_found[key] = found[:1] or [*draft.previous.last_found.get(key, ())]
+        # systemd makes a slice on demand, so a slice needs no file.
+        is_excused = glob.is_optional or (glob.is_plain_name and glob.text.endswith(".slice"))
+        if known is not None and not draft.last_found[key] and not is_excused:
+            hint = f"{suggestion(glob.text, known)} " if known else ""
+            message = (
+                f"{quote(glob.text)} finds no unit; {hint}Write ?{glob.text} if it may be missing"
+            )
+            error = WaitingError(message, glob.text).about(f"units.{pool}")
+            draft.problem(options.section, error, f"units.{pool}")
+            doubtful.add(pool)
+        # A drop-in can wait for a unit that is installed or started later.
+        name = glob.text.replace("@*.", "@.")
+        for unit in found or [name] * Glob(name, False).is_plain_name:
+            pool_of.setdefault(unit, pool)
+    for unit, pool in _earlier_members(draft).items():
+        if pool in doubtful:
+            pool_of.setdefault(unit, pool)
+    by_pool = defaultdict(list)
+    for unit, pool in sorted(pool_of.items()):
+        by_pool[pool].append(unit)
+    return dict(by_pool)
+
+
+def _find(glob: Glob, known: Mapping[str, str]) -> list[str]:
+    if glob.is_plain_name:
+        if glob.text in known:
+            return [known[glob.text]]
+        return [glob.text] if template_of(glob.text) in known else []
+    found = {unit for name, unit in known.items() if glob.matches(name)}
+    return sorted(unit for unit in found if unit.endswith(".service") or _is_top_level_slice(unit))
+
+
+def _earlier_members(draft: Draft) -> dict[str, str]:
+    previous = draft.previous
+    pool_by_cpus = {cpus: pool for pool, cpus in previous.layout.pools.items()}
+    return {
+        **{s.name: pool_by_cpus[s.cpus] for s in previous.of(Slice) if not is_own_slice(s.name)},
+        **{service.name: service.pool for service in previous.of(PoolService)},
+    }
