@@ -5,7 +5,7 @@ BUILD ?= build
 DIST ?= dist
 BIN := build/venv/bin
 JOBS ?= 2
-EMULATOR := qemu-system-x86 qemu-utils mmdebstrap e2fsprogs debian-archive-keyring
+EMULATOR := qemu-system-x86 qemu-utils mmdebstrap e2fsprogs debian-archive-keyring acpica-tools
 
 # Away from Fedora and EL, the package is built for EL9 unless these say otherwise.
 RPM_DIST ?= .el9

@@ -127,7 +127,8 @@ class Guest:
             "-serial": f"file:{work}/console",
             **({"-incoming": f"exec:cat '{saved}/state'"} if saved else {}),
         }
-        command = ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *self.shape.qemu_arguments()]
+        command = [*self.shape.wrapper(), "qemu-system-x86_64", "-nodefaults", "-no-reboot"]
+        command += self.shape.qemu_arguments()
         command += [word for option in options.items() for word in option]
         command += ["-device", "virtio-blk-pci,drive=disk,bus=pcie.0"]
         command += ["-device", "virtio-serial-pci,bus=pcie.0,max_ports=2"]
@@ -191,6 +192,8 @@ def saved_boot(release, shape=TWO_SOCKETS):
     def build(folder):
         print(f"Booting {release} as {shape.name}, once (about a minute)", flush=True)
         with Guest(release, shape) as guest:
+            while not shape.is_usable(guest):
+                guest.cold_boot()
             guest.run("tuned-adm off")
             guest.save(folder)
 

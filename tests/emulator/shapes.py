@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .acpi import power_table
+
 # Software emulation drops topoext, and with it the L3 domains, unless features are forced.
 PROCESSOR = (
     "qemu64,vendor=AuthenticAMD,family=25,model=1,model-id=AMD EPYC 7003 (emulated),+ssse3,"
@@ -16,6 +18,13 @@ class Shape:
     nodes: tuple = (("0-7", 2048), ("8-15", 2048))  # CPUs and MiB
     nic_nodes: tuple = (0, 1)
     kernel_arguments: str = ""
+
+    def wrapper(self):
+        """QEMU runs under this command."""
+        return []
+
+    def is_usable(self, guest):
+        return True
 
     def qemu_arguments(self):
         words = f"-cpu|{PROCESSOR}|-smp|{self.smp}|-m|{sum(mib for _, mib in self.nodes)}M".split(
@@ -49,8 +58,40 @@ class Remapped(Shape):
         return ["-device", iommu, *super().qemu_arguments(), "-device", ports]
 
 
+class WithGpus(Shape):
+    """Each node has a display device that is no VGA, which counts as a GPU."""
+
+    def qemu_arguments(self):
+        cards = (f"bochs-display,bus=spare{node},romfile=" for node in (0, 1))
+        return super().qemu_arguments() + [word for card in cards for word in ("-device", card)]
+
+
+class Equipped(Shape):
+    """It has cpufreq, cpuidle, a NIC whose queues can be changed, and from Linux 6.15 on resctrl."""
+
+    def wrapper(self):
+        return ["unshare", "--map-root-user", "--net"]  # The NIC's tap device leads nowhere.
+
+    def is_usable(self, guest):
+        """The kernel finds as many cache classes as the number of the CPU that asks, plus one."""
+        classes = "/sys/fs/resctrl/info/L3/num_closids"
+        found = guest.attempt(
+            f"mount -t resctrl resctrl /sys/fs/resctrl; cat {classes}; umount /sys/fs/resctrl"
+        )
+        return found.status or int(found.output) >= 4
+
+    def qemu_arguments(self):
+        # QEMU answers an unknown CPUID leaf with its last. Leaf 11 reads as four ways and 1 GB/s.
+        words = [word.replace("level=13", "level=11") for word in super().qemu_arguments()]
+        words += ["-netdev", "tap,id=tap,queues=8,script=no,downscript=no,vhost=off"]
+        words += ["-device", "virtio-net-pci,netdev=tap,mq=on,vectors=18,romfile=,bus=spare0"]
+        return [*words, "-acpitable", f"file={power_table(16)}"]
+
+
 # L3s 0-3, 4-7, 8-11 and 12-15, siblings adjacent. Large enough for two 1G pages a node.
 TWO_SOCKETS = Shape("two-sockets", nodes=(("0-7", 6144), ("8-15", 6144)))
+GPUS = WithGpus("gpus", nodes=(("0-7", 3072), ("8-15", 3072)))
+EQUIPPED = Equipped("equipped", kernel_arguments="setcpuid=rdt_a,cat_l3,mba")
 # Node 1, which holds the e1000e, has no memory. Node 4 has no CPUs.
 ODD_NODES = Shape(
     "odd-nodes",
@@ -69,4 +110,5 @@ ONE_L3_CGROUP_V1 = Shape(
 )
 
 VIRTIO_NIC, VIRTIO_PCI = "enp129s0", "0000:81:00.0"
+MULTIQUEUE_NIC = "enp130s0"
 E1000E_NIC, E1000E_PCI = "enp193s0", "0000:c1:00.0"

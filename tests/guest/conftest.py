@@ -4,7 +4,7 @@ import pytest
 
 from tests.emulator.cache import RELEASES
 from tests.emulator.server import PACKAGE, Server
-from tests.emulator.shapes import TWO_SOCKETS
+from tests.emulator.shapes import EQUIPPED, GPUS, TWO_SOCKETS
 
 
 def pytest_generate_tests(metafunc):
@@ -28,6 +28,17 @@ def boot():
 @pytest.fixture
 def server(boot, release):
     return boot(release)
+
+
+@pytest.fixture
+def programs(boot, release):
+    """It has two GPUs, and the real programs of the recipes."""
+    return boot(f"{release}+programs", GPUS)
+
+
+@pytest.fixture
+def equipped(boot, release):
+    return boot(release, EQUIPPED)
 
 
 @pytest.fixture

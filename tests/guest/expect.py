@@ -10,6 +10,11 @@ HOUSEKEEPING, POOL_CPUS = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 1
 DROP_ALTNAME = f"ip link property del dev lan altname {E1000E_NIC} || true"
 
 
+def cpus(text):
+    spans = [[*map(int, part.split("-"))] for part in text.split(",")]
+    return [cpu for span in spans for cpu in range(span[0], span[-1] + 1)]
+
+
 def virtio_queues(irqs):
     name = next(name for name in irqs if name.endswith("-input.0")).split("-")[0]
     return {key: cpus for key, cpus in irqs.items() if key.startswith(f"{name}-")}

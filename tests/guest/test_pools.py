@@ -35,6 +35,7 @@ def start_work(server):
 
 
 def cycle_cpus(server, cpus):
+    server.run("modprobe -r rapl || true")  # On emulated dies, that of Linux 5.10 crashes.
     for state in (0, 1):
         server.run(f"for n in {cpus}; do echo {state} >/sys/devices/system/cpu/cpu$n/online; done")
         server.run("sleep 2")
@@ -157,6 +158,11 @@ def test_work_may_span_pools_and_a_slice_may_own_them_all(server):
     show = "grep Cpus_allowed_list /proc/self/status"
     assert server.run(f"tuned-epyc run --cpus 'pool:a pool:b' -- {show}").endswith("4-7,12-13")
     server.verify()
+    server.run(f"tuned-epyc run --pool a -- {DEADLINE}")
+    quiet = "pool.a=4-7\npool.b=12-13\nquiet.a=on\nquiet.isolated=on"
+    server.child("epyc-latency", f"[epyc_partition]\nisolation=confine\n{quiet}")
+    server.activate("mine")
+    assert server.get("quiet")["stopped"] == [4, 5, 6, 7, 14, 15] * (server.release != "bookworm")
     server.run(f"tuned-epyc run --pool a -- {DEADLINE}")
 
     box = server.service("box", Slice="machine.slice")

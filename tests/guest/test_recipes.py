@@ -2,19 +2,96 @@
 
 import re
 
+import pytest
+
 from tests.emulator.guest import saved_boot
 from tests.emulator.server import PACKAGE
 from tests.emulator.shapes import E1000E_NIC
 from tests.support.docs import recipe
 
-from .expect import HOUSEKEEPING, e1000e_queues, is_spread, pages
+from .expect import ALL, HOUSEKEEPING, cpus, e1000e_queues, is_spread, pages
 
 
-def test_an_hpc_node(trixie):
-    libgomp = "OMP_DISPLAY_ENV=true python3 -c 'import ctypes; ctypes.CDLL(\"libgomp.so.1\")'"
-    output = trixie.run(recipe("An HPC node") + libgomp)
-    assert re.search("NodeName=guest CPUs=16 .* CpuSpecList=0-1,8-9", output)
-    assert "OMP_PLACES = '{2:2},{4:4},{10:2},{12:4}'" in output
+def follow(server, heading):
+    """As the top of the page says, older releases have another directory for profiles."""
+    folder = "/etc/tuned/profiles/" if server.release.startswith("trixie") else "/etc/tuned/"
+    return server.run(recipe(heading).replace("/etc/tuned/profiles/", folder))
+
+
+@pytest.mark.sampled("trixie")
+def test_a_shared_database_host(programs):
+    server = programs
+    server.run(f"ip link set {E1000E_NIC} down; ip link set {E1000E_NIC} name eth0 up")
+    server.install_service("feed")
+    server.install_service("reports", "sh -c 'while :; do :; done'")
+    server.run("tar -ch -C / bin/busybox | podman import -q - app")
+    server.run("podman create --name web --network none app /bin/busybox sleep 9999")
+    server.run("systemctl start postgresql")
+    shown = follow(server, "A shared database host")
+    pools = {name: cpus(text) for name, text in server.json("status")["pools"].items()}
+    database = int(server.run("head -1 /var/lib/postgresql/*/main/postmaster.pid"))
+    web = server.run("podman inspect -f '{{.State.Pid}}' web")
+    found = map(
+        server.cpus_of, (database, server.main_pid("feed"), web, server.main_pid("reports"))
+    )
+    assert [*found] == [pools[name] for name in ("db", "feed", "boxes", "batch")]
+    assert {cpu // 8 for cpu in pools["db"]} == {0, 1} and min(pools["feed"]) >= 8
+    assert server.run("runuser -u postgres -- psql -Atc 'select 6 * 7' 2>/dev/null") == "42"
+    assert " huge " in server.run(f"cat /proc/{database}/numa_maps")
+    assert is_spread(e1000e_queues(server.get("irqs"), "eth0"), pools["feed"])
+    batch = "/sys/fs/cgroup/epyc.slice/epyc-batch.slice"
+    assert server.run(f"cat {batch}/cpu.max {batch}/memory.max").split() == [
+        "50000",
+        "100000",
+        str(1 << 30),
+    ]
+    assert re.search(r"pool:boxes.*\n  container libpod-", shown) and "misplaced" not in shown
+
+    server.run("podman run -d --cpuset-cpus 0-1 --network none app /bin/busybox sleep 9999")
+    assert "container-cpus" in server.attempt("tuned-epyc doctor").output
+    server.off()
+    assert [*map(server.cpus_of, (database, web))] == [ALL, ALL]
+
+
+@pytest.mark.sampled("trixie")
+def test_a_dpdk_poller(programs):
+    server = programs
+    follow(server, "A DPDK poller")
+    forwarding = "journalctl -u testpmd | grep 'RX-packets: [1-9]' >/dev/null"
+    server.run(
+        f'timeout 120 sh -c "until {forwarding}; do sleep 2; done" || journalctl -u testpmd | tail -30 >/dev/stderr; {forwarding}'
+    )
+
+    def placed():
+        threads = server.get("threads").items()
+        return sorted(
+            on for name, on in threads if re.match("dpdk-(testpmd|worker)|(lcore|rte)-worker", name)
+        )
+
+    server.verify()
+    assert placed() == [[0], [4]] and server.cpus_of(1) == HOUSEKEEPING
+    assert "pinned here: testpmd.service on 4" in server.run("tuned-epyc ps")
+    server.off()
+    assert placed() == [[0], [4]] and server.cpus_of(1) == ALL
+
+
+@pytest.mark.sampled("trixie")
+def test_moving_from_cpu_partitioning(server):
+    lines = "isolated_cores=4-7,12-15\nno_balance_cores=14-15\n"
+    server.write("/etc/tuned/cpu-partitioning-variables.conf", lines)
+    server.profile("cpu-partitioning")
+    poller = server.pin("poller", "5")
+    said = follow(server, "Moving from cpu-partitioning")
+    assert server.cpus_of(1) == HOUSEKEEPING
+    if not server.release.startswith("trixie"):
+        assert "balance.pinned=off: it needs Linux" in said
+        return
+    assert server.cpus_of(poller) == [5]
+    server.cold_boot(server.run(". /etc/tuned/bootcmdline; echo $TUNED_BOOT_CMDLINE"))
+    server.verify()
+    assert server.run("cat /sys/devices/system/cpu/nohz_full") == "4-7,12-15"
+    assert server.get("partitions") == {"epyc-pinned.slice": "isolated"}
+    assert server.cpus_of(server.service("new")) == HOUSEKEEPING
 
 
 def test_a_kvm_host(trixie):
@@ -33,15 +110,6 @@ def test_a_kvm_host(trixie):
     assert "unapplied" in [finding["id"] for finding in trixie.json("doctor")["findings"]]
     assert "(VMs and containers: db)" in trixie.profile("epyc-virtual-host")
     assert "libvirt-confined: the VM db" in trixie.attempt("tuned-epyc doctor").output
-
-
-def test_a_service_beside_its_nic(trixie):
-    trixie.run(f"ip link set {E1000E_NIC} down; ip link set {E1000E_NIC} name eth0 up")
-    trixie.write("/etc/systemd/system/feed.service", "[Service]\nExecStart=sleep infinity\n")
-    trixie.run(recipe("A latency-critical service beside its NIC"))
-    assert trixie.cpus_of(trixie.run("systemctl show --value -p MainPID feed")) == [12, 13, 14, 15]
-    assert is_spread(e1000e_queues(trixie.get("irqs"), "eth0"), [12, 13, 14, 15])
-    assert trixie.get("system_cpus") == HOUSEKEEPING
 
 
 def test_stock_cpu_partitioning_by_shape(trixie):

@@ -11,6 +11,6 @@ def blocks(text, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", text)
 
 
-def recipe(heading, language="sh"):
+def recipe(heading, language="sh", number=0):
     section = (ROOT / "docs/recipes.md").read_text().split(f"\n## {heading}\n")[1]
-    return blocks(section, language)[0]
+    return blocks(section, language)[number]

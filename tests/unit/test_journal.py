@@ -12,6 +12,7 @@ from tests.support import machines
 from tests.support.kernel import Killed
 from tests.support.planning import failures, start
 from tuned_epyc.host import journal, plans, reconciler
+from tuned_epyc.host.system import APPLIED_PLAN, STATE_FOLDER
 from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.settings import Knob
 
@@ -55,7 +56,7 @@ def test_a_kill_after_any_single_change_loses_nothing(make_host, prepare, action
             assert not failures(start(host, FIRST)), host.changes
         assert reconciler.restore(host) == []
         assert host.state() == before, host.changes
-        assert host.entries(journal.STATE_FOLDER) == ["lock"]
+        assert host.entries(STATE_FOLDER) == ["lock"]
         shutil.rmtree(host.root)
     assert 20 < survived < 999
 
@@ -116,7 +117,7 @@ def test_only_root_can_write_the_state_whatever_the_umask(host):
         start(host, FIRST)
     finally:
         os.umask(umask)
-    paths = journal.STATE_FOLDER, journal.JOURNAL, plans.APPLIED, journal.LOCK
+    paths = STATE_FOLDER, journal.JOURNAL, APPLIED_PLAN, journal.LOCK
     assert [host.stat(path).st_mode & 0o777 for path in paths] == [0o755, 0o644, 0o644, 0o600]
 
 
@@ -140,7 +141,7 @@ def test_a_journal_of_format_1_restores_everything(host):
 def test_a_plan_of_format_1_loads(host):
     """The file is what release 0.1.0 stores. It must never be regenerated."""
     stored = Path(__file__).with_name("stored") / "plan-1.json"
-    host.put({plans.APPLIED: stored.read_text()})
+    host.put({APPLIED_PLAN: stored.read_text()})
     loaded = plans.applied(host)
     assert loaded.layout.roles == {"housekeeping": {0, 2}, "pool:db": {1}, "pool:isolated": {3}}
     assert len(loaded.settings) == len(json.loads(stored.read_text())["settings"])
@@ -150,7 +151,7 @@ def test_a_plan_of_format_1_loads(host):
 def test_the_files_of_format_2_open_whole(host):
     """They are what release 0.2.1 stores, and must never be regenerated."""
     before, plan = host.state(), start(host, FIRST).plan
-    files = {journal.JOURNAL: "journal", plans.APPLIED: "plan", plans.REMEMBERED: "layout"}
+    files = {journal.JOURNAL: "journal", APPLIED_PLAN: "plan", plans.REMEMBERED: "layout"}
     stored = Path(__file__).with_name("stored")
     host.put({path: (stored / f"{name}-2.json").read_text() for path, name in files.items()})
     assert [s.wanted for s in plans.applied(host).settings] == [s.wanted for s in plan.settings]
@@ -164,7 +165,7 @@ def test_an_event_in_the_middle_of_a_restore_waits_for_it(host, monkeypatch):
     remove, waited = host.remove, []
 
     def interrupted(name):
-        if name == plans.APPLIED:
+        if name == APPLIED_PLAN:
             event.start()
             event.join(0.5)
             waited.append(event.is_alive())

@@ -11,6 +11,7 @@ import pytest
 from tests.support.machines import G, link
 from tuned_epyc.host import events, journal, plans
 from tuned_epyc.host.rollback import FINISHER
+from tuned_epyc.host.system import STATE_FOLDER
 from tuned_epyc.machine import memory
 from tuned_epyc.plugins import hooks
 from tuned_epyc.policy.pending import Cause
@@ -128,7 +129,7 @@ def test_systemd_may_be_away_for_a_moment(host, daemon, child, monkeypatch, acti
 
 @pytest.mark.parametrize("has_polled", [False, True])
 def test_a_deleted_journal_fails_verify_until_it_is_written_again(host, daemon, before, has_polled):
-    shutil.rmtree(host.path(journal.STATE_FOLDER))
+    shutil.rmtree(host.path(STATE_FOLDER))
     assert not daemon.verify() and "journal.json is gone" in daemon.errors[-1]
     if has_polled:
         daemon.event()

@@ -398,7 +398,7 @@ def test_an_upgrade_from_format_1_moves_nothing(make_host, typo, online):
     parts = partition, "[epyc_numa]\nbalancing=off", "[epyc_hugepages]\nnode.0=16", "[epyc_irq]"
     host.set_online(online)
     for text in (stored, swapped):
-        host.put({plans.APPLIED: text})
+        host.put({plans.APPLIED_PLAN: text})
         old = plans.applied(host)
         new = planning.start(host, "\n".join(part + typo for part in parts)).plan
         assert new.layout == old.layout and bool(new.problems) == bool(typo)

@@ -16,6 +16,15 @@ class Argument:
         self.name, self.help, self.details = name, help, details
 
 
+class _Once(argparse.Action):
+    """A second value would silently take the place of the first."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{flag} is given twice; only plan takes several")
+        setattr(namespace, self.dest, value)
+
+
 class Command(NamedTuple):
     help: str
     arguments: tuple[Argument, ...]
@@ -32,10 +41,10 @@ def _repeated(name: str, metavar: str, text: str) -> Argument:
 _JSON = _flag("--json", "print JSON")
 _ALL = _flag("--all", "list every setting on a line of its own")
 _MACHINE = Argument(
-    "--machine", "an lstopo XML file, or a folder with sys/ and proc/", metavar="PATH"
+    "--machine", "an lstopo XML file, or a folder with sys/ and proc/", metavar="PATH", action=_Once
 )
+_NO_GPUS = _flag("--no-gpus", "ignore the GPUs, for a job that uses none")
 _PLANNING = (
-    _MACHINE,
     _repeated("--set", "VAR=VALUE", "override a variable of the profile"),
     Argument("--variables", "read this variables file, not the profile's", metavar="FILE"),
     _repeated("--profile-dir", "DIR", "look for profiles here too"),
@@ -43,20 +52,37 @@ _PLANNING = (
 )
 _LAYOUT = (
     Argument("--profile", "use this profile's layout, not the active one", metavar="PROFILE"),
+    _MACHINE,
     *_PLANNING,
 )
 
 COMMANDS = {
     "topology": Command("draw sockets, nodes, L3s, cores and devices by role", _LAYOUT),
     "cpus": Command(
-        "print the packed list of the CPUs that a selector names",
-        (Argument("selector", "such as numa:all.l3:0", metavar="SELECTOR", nargs="+"), *_LAYOUT),
+        "print the CPUs that a selector or an amount names",
+        (
+            Argument(
+                "selector",
+                "such as numa:all.l3:0, or 8 cores spread",
+                metavar="SELECTOR",
+                nargs="+",
+            ),
+            _flag("--mask", "print a hexadecimal mask, as the kernel's files take it"),
+            *_LAYOUT,
+        ),
     ),
     "plan": Command(
         "show what the epyc sections of a profile would do",
         (
-            Argument("profile", "names, or a profile's folder", metavar="PROFILE", nargs="+"),
+            Argument("profile", "names, or a profile's folder", metavar="PROFILE", nargs="*"),
             _ALL,
+            Argument(
+                "--machine",
+                "lstopo XML files, folders with sys/ and proc/, or a folder of either",
+                metavar="PATH",
+                nargs="+",
+                action="extend",
+            ),
             *_PLANNING,
         ),
     ),
@@ -85,10 +111,14 @@ COMMANDS = {
         ),
     ),
     "run": Command(
-        "start a command in a pool, or on the CPUs of a selector",
+        "start a command in a pool, on chosen CPUs, or as one rank of a job",
         (
             Argument("--pool", "join this pool's slice", metavar="NAME"),
-            Argument("--cpus", "run on these CPUs", metavar="SELECTOR"),
+            Argument(
+                "--cpus", "run on these CPUs, or on an amount such as 4 cores", metavar="SELECTOR"
+            ),
+            _flag("--rank", "under mpirun, srun or torchrun: take this rank's cores, GPU and NIC"),
+            _NO_GPUS,
             Argument("--memory", "the memory policy", choices=["local", "bind", "interleave"]),
             Argument("command", "after --", metavar="COMMAND", nargs=argparse.REMAINDER),
         ),
@@ -119,6 +149,7 @@ COMMANDS = {
                 "--avoid", "PATH", "keep clear of this domain, or this folder of domains, too"
             ),
             _flag("--ignore-domains", "do not keep clear of the domains that libvirt has"),
+            _flag("--spread", "take equal parts of all nodes and L3s, for memory bandwidth"),
             _flag("--no-hugepages", "use ordinary memory, even where pages are reserved"),
             *_LAYOUT,
         ),
@@ -127,9 +158,19 @@ COMMANDS = {
         "print the layout in another tool's terms",
         (
             Argument(
-                "tool", "the tool to print for", choices=["openmp", "slurm", "kubelet", "nova"]
+                "tool",
+                "the tool to print for",
+                choices=["openmp", "ranks", "slurm", "gres", "kubelet", "nova"],
             ),
             Argument("--cpus", "the CPUs for work (default: the pools)", metavar="SELECTOR"),
+            Argument("--ranks", "for ranks: how many run on this host", metavar="N"),
+            Argument(
+                "--socket",
+                "what Slurm takes for a socket (default: package)",
+                choices=["package", "numa", "l3"],
+            ),
+            Argument("--name", "Slurm's name for the node (default: this host's)", metavar="NAME"),
+            _NO_GPUS,
             *_LAYOUT,
         ),
     ),

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.errors import HostError, InactiveError, InputError, ProblemsError
 from tuned_epyc.machine import source
-from tuned_epyc.machine.cpuset import CpuSet
+from tuned_epyc.machine.cpuset import CpuSet, union
 from tuned_epyc.machine.model import Machine
 
 if TYPE_CHECKING:
     from tuned_epyc.host.system import Host
     from tuned_epyc.policy.plan import Plan
-    from tuned_epyc.policy.selectors import Selector
+    from tuned_epyc.policy.requests import Request
 
 
 def machine_of(arguments: Namespace, *, devices: bool = True) -> Machine:
@@ -52,16 +52,26 @@ def active_plan() -> Plan | None:
     return plans.applied(Host())
 
 
-def select(selector: Selector, machine: Machine, plan: Plan | None) -> CpuSet:
-    if selector.uses("role") and not plan:
+def select(request: Request, machine: Machine, plan: Plan | None) -> CpuSet:
+    """An amount comes from the CPUs that no named pool has, unless its selector names a role."""
+    names_role = request.where.uses("role")
+    if names_role and not plan:
         raise InactiveError
-    return selector.select(machine, plan.layout.roles if plan else None)
+    named = request.where.select(machine, plan.layout.roles if plan else None)
+    if not request.is_counted:
+        return named
+    if not plan or not plan.layout.pools:
+        return request.fill(machine, named, named)
+    unused = union(plan.layout.unused.values())
+    spare = named if names_role else named & plan.layout.unclaimed
+    whole = union(core for core in machine.cores if core & spare and core <= spare | unused)
+    return request.fill(machine, named | whole, whole) & spare
 
 
-def chosen_cpus(arguments: Namespace, machine: Machine, plan: Plan | None) -> CpuSet:
-    from tuned_epyc.policy import selectors
+def request_of(arguments: Namespace) -> Request:
+    from tuned_epyc.policy import requests
 
-    return select(parse_flag("--cpus", arguments.cpus, selectors.parse), machine, plan)
+    return parse_flag("--cpus", arguments.cpus, requests.parse)
 
 
 def host_for_root(arguments: Namespace) -> Host:

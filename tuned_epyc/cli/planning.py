@@ -16,13 +16,14 @@ from tuned_epyc.host import facts, plans
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.plugins import locate
-from tuned_epyc.policy import variables
+from tuned_epyc.policy import selectors, variables
 from tuned_epyc.policy.plan import Facts, Plan, Profile
 from tuned_epyc.policy.planner import make_plan
 
 
 def plan_of_arguments(arguments: Namespace, profiles: Sequence[str], machine: Machine) -> Plan:
     """A machine from a file has no history, so it is planned afresh."""
+    machine = selectors.as_its_host_sees_it(machine) if arguments.machine else machine
     names, folders = [], list(arguments.profile_dir)
     for name in profiles:
         path = Path(os.path.abspath(name.removesuffix("/tuned.conf")))

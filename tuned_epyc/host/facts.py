@@ -29,6 +29,7 @@ def gather(host: Host, machine: Machine) -> Facts:
         keeps_pins=kernel.keeps_pins(host),
         has_partitions=kernel.has_safe_partitions(host),
         has_remote_partitions=kernel.has_remote_partitions(host),
+        has_cache_balancing=kernel.can_set_cache_balancing(host),
         deadline_servers=kernel.deadline_servers(host),
         units=unit_names.known(host),
         manager_cpus=config_files.manager_affinity(host),

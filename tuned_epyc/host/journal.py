@@ -11,9 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import STATE_FOLDER, Host
 
-STATE_FOLDER = "/run/tuned-epyc"
 JOURNAL = f"{STATE_FOLDER}/journal.json"
 LOCK = f"{STATE_FOLDER}/lock"
 VERSION = 2  # Format 1 differs only in the entries of IRQs and irqbalance, which still read it.

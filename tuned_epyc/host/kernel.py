@@ -32,6 +32,12 @@ def deadline_servers(tree: Tree) -> tuple[str, ...]:
     return tuple(names) or ("fair_server",) * _is_at_least(tree, (6, 12))
 
 
+def can_set_cache_balancing(tree: Tree) -> bool:
+    """Lockdown, which Secure Boot turns on, closes debugfs."""
+    lockdown = tree.get("/sys/kernel/security/lockdown")
+    return _is_at_least(tree, (7, 2)) and (not lockdown or "[none]" in lockdown)
+
+
 def has_per_node_boot_pages(tree: Tree) -> bool:
     return _is_at_least(tree, (5, 16), el9_build=179)
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from tuned_epyc.errors import EpycError, HostError
 from tuned_epyc.host import plan_format, service_files
-from tuned_epyc.host.journal import STATE_FOLDER, JournalError
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.journal import JournalError
+from tuned_epyc.host.system import APPLIED_PLAN, Host
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.machine.shape import Shape
@@ -19,26 +19,27 @@ from tuned_epyc.machine.tree import CPU_FOLDER, Tree
 from tuned_epyc.policy.plan import NO_PLAN, Plan, Remark
 from tuned_epyc.policy.settings import Route
 
-APPLIED = f"{STATE_FOLDER}/plan.json"
 REMEMBERED = "/var/lib/tuned-epyc/layout.json"
 
 
 def is_applied(tree: Tree) -> bool:
-    return tree.exists(APPLIED)
+    return tree.exists(APPLIED_PLAN)
 
 
 def applied(tree: Tree) -> Plan | None:
     if not is_applied(tree):
         return None
-    with _reading(APPLIED, "apply the profile again with tuned-adm profile"):
-        return plan_format.decode(json.loads(tree.read(APPLIED)))
+    with _reading(APPLIED_PLAN, "apply the profile again with tuned-adm profile"):
+        return plan_format.decode(json.loads(tree.read(APPLIED_PLAN)))
 
 
 def save_applied(host: Host, plan: Plan) -> None:
     try:
-        _save(host, APPLIED, plan_format.encode(plan))
+        _save(host, APPLIED_PLAN, plan_format.encode(plan))
     except OSError as error:
-        raise JournalError(f"cannot write {APPLIED}: {error.strerror}; make room there") from None
+        raise JournalError(
+            f"cannot write {APPLIED_PLAN}: {error.strerror}; make room there"
+        ) from None
 
 
 def previous(

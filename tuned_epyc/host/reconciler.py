@@ -22,7 +22,7 @@ from tuned_epyc.host.drivers.quiet import DeadlineServerDriver, QuietKnobDriver,
 from tuned_epyc.host.drivers.services import ServiceDriver
 from tuned_epyc.host.drivers.slices import SliceDriver
 from tuned_epyc.host.journal import locked
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import APPLIED_PLAN, Host
 from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
 from tuned_epyc.policy.plan import Plan, Remark
 from tuned_epyc.policy.settings import Confinement, Setting, Slice
@@ -38,12 +38,12 @@ DRIVERS: Sequence[type[Driver[Any]]] = (
     IrqDriver,
     TransmitMapDriver,
     MaskDriver,
+    DeadlineServerDriver,
     SliceDriver,
     ServiceDriver,
     EvictionDriver,
     QuietKnobDriver,
     WatchdogDriver,
-    DeadlineServerDriver,
     BootDriver,
 )
 
@@ -92,7 +92,7 @@ def restore(
             return []
         context = Context(host)
         if not keep:
-            host.remove(plans.APPLIED)
+            host.remove(APPLIED_PLAN)
         for kind in reversed(DRIVERS):
             if kind.handles[0].plugin not in keep:
                 kind(context).release(())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import subprocess
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +13,8 @@ from tuned_epyc.machine.tree import Tree
 
 # TuneD's clients give up on a D-Bus call after 40 seconds.
 SECONDS = 30
+STATE_FOLDER = "/run/tuned-epyc"
+APPLIED_PLAN = f"{STATE_FOLDER}/plan.json"
 SYSTEMD = "org.freedesktop.systemd1"
 
 
@@ -102,6 +103,8 @@ def _spelt(values: Iterable[object]) -> Iterator[str]:
 
 
 def _run(command: list[str], text: str = "") -> str:
+    import subprocess  # The start of a rank need not pay for it.
+
     try:
         done = subprocess.run(
             command, input=text, capture_output=True, text=True, timeout=SECONDS, check=False

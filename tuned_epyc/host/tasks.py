@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import NamedTuple
 
@@ -54,6 +55,12 @@ def read(tree: Tree, thread: int) -> Task | None:
 def find(tree: Tree, key: str) -> Task | None:
     task = read(tree, int(key.split()[0]))
     return task if task and task.key == key else None
+
+
+def environment_of(tree: Tree, process: int | str) -> dict[str, str]:
+    with open(tree.path(f"/proc/{process}/environ"), "rb") as file:
+        pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
+    return {name: value for name, _, value in pairs if name}
 
 
 def processes_named(tree: Tree, name: str) -> list[int]:

@@ -9,14 +9,13 @@ from os.path import basename
 
 from tuned_epyc.machine.cpuset import CpuSet, parse_mask, union
 from tuned_epyc.machine.model import Device, Irq, Link, Machine
+from tuned_epyc.machine.pci import ADDRESS_IN_PATH, PCI_FOLDER, read_device
 from tuned_epyc.machine.tree import NODE_FOLDER, Tree
 
-PCI_FOLDER = "/sys/bus/pci/devices"
 NET_FOLDER = "/sys/class/net"
 PLATFORM = "irq:"  # Starts the address of an interrupt that no PCI device owns.
 
 _CLASSES = ("net", "block", "nvme", "infiniband", "drm")
-_PCI_ADDRESS = re.compile(r"/([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])(?=/)")
 # Before Linux 6.12 only a write shows that the kernel manages an IRQ. It always manages these.
 _ALWAYS_MANAGED = re.compile(r"nvme\d+q[1-9]\d*|virtio\d+-(req\.\d+|request)|timer")
 # Older kernels keep the PCI address in the upper bits of an MSI's hardware number.
@@ -44,16 +43,12 @@ def with_devices(machine: Machine, tree: Tree) -> Machine:
     devices = []
     for address in sorted({*tree.entries(PCI_FOLDER), *own}):
         folder = f"{PCI_FOLDER}/{address}"
-        node = machine.node_by_id.get(int(tree.get(f"{folder}/numa_node") or -1))
         drivers = [f"{folder}/driver", *(f"{entry}/device/driver" for entry in own[address])]
         irqs = _claim_irqs(tree, folder, unclaimed)
         in_use = tuple(irq for irq in irqs if irq.name)
         allocation = _allocation(tree, address, in_use)
         devices.append(
-            Device(
-                address=address,
-                node=node.id if node else None,
-                cpus=node.cpus if node else machine.cpus,
+            read_device(machine, tree, address)._replace(
                 names=tuple(dict.fromkeys([*map(basename, own[address]), *stacked[address]])),
                 drivers=tuple(sorted({basename(tree.link(link)) for link in drivers} - {""})),
                 irqs=in_use,
@@ -92,7 +87,7 @@ def _class_entries(tree: Tree) -> tuple[dict[str, list[str]], dict[str, list[str
 
 def _owner(tree: Tree, entry: str) -> str:
     target = tree.link(entry)
-    if addresses := _PCI_ADDRESS.findall(target):
+    if addresses := ADDRESS_IN_PATH.findall(target):
         return str(addresses[-1])
     return basename(entry) if target and "/virtual/" not in target else ""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
@@ -9,7 +10,7 @@ from xml.etree.ElementTree import Element
 from tuned_epyc.errors import InputError
 from tuned_epyc.machine import cpuset, xmlfile
 from tuned_epyc.machine.cpuset import CpuSet
-from tuned_epyc.machine.model import Device, Machine, Node, Processor, assemble
+from tuned_epyc.machine.model import Device, Machine, Node, PciIdentity, Processor, assemble
 
 
 def parse(data: bytes) -> Machine:
@@ -33,7 +34,8 @@ def parse(data: bytes) -> Machine:
         nodes=_nodes(topology, objects["NUMANode"] or [root]),
         processor=_processor(root),
     )
-    return machine._replace(devices=tuple(_devices(root, machine)))
+    dies = tuple(map(_cpus, objects["Die"]))
+    return machine._replace(devices=tuple(_devices(root, machine)), dies=dies)
 
 
 def _kind(element: Element) -> str:
@@ -50,6 +52,9 @@ def _nodes(topology: Element, elements: list[Element]) -> list[Node]:
     distances = _distances(topology, ids)
     # hwloc leaves out a size of 0, and also a size that it does not know.
     knows_memory = any(element.get("local_memory") for element in elements)
+    # Format 3 has the page sizes for the whole machine, and no counts.
+    sizes = (i.get("value", "") for i in topology.iter("info") if i.get("name") == "PageSizes")
+    listed = dict.fromkeys(map(int, re.findall("[0-9]+", next(sizes, ""))), 0)
     nodes, claimed = [], set[int]()
     # It lends a node without CPUs those of its neighbours, so the narrowest claim wins.
     for node, element in sorted(
@@ -64,7 +69,7 @@ def _nodes(topology: Element, elements: list[Element]) -> list[Node]:
                 id=node,
                 cpus=_cpus(element) - claimed,
                 memory=int(element.get("local_memory", 0)) if knows_memory else None,
-                hugepages={size: count for size, count in pages.items() if size > 4096},
+                hugepages={size: count for size, count in (pages or listed).items() if size > 4096},
                 distances=distances.get(node, {}),
             )
         )
@@ -102,9 +107,9 @@ def _processor(root: Element) -> Processor:
 
 def _devices(root: Element, machine: Machine) -> Iterator[Device]:
     """A device is local to the nearest object above it that has CPUs."""
-    pending = [(root, root)]
+    pending: list[tuple[Element, Element, tuple[str, ...]]] = [(root, root, ())]
     while pending:
-        element, above = pending.pop()
+        element, above, bridges = pending.pop()
         children = element.findall("object")
         if element.get("type") in ("PCIDev", "OSDev"):
             named = (child for child in element.iter("object") if child.get("type") == "OSDev")
@@ -112,7 +117,22 @@ def _devices(root: Element, machine: Machine) -> Iterator[Device]:
             cpus = _cpus(above) & machine.cpus
             nodes = {machine.node_of.get(cpu) for cpu in cpus}
             address = element.get("pci_busid") or element.get("name", "")
-            yield Device(address, nodes.pop() if len(nodes) == 1 else None, cpus, names)
+            node, identity = nodes.pop() if len(nodes) == 1 else None, _identity(element)
+            yield Device(
+                address,
+                node,
+                cpus,
+                names,
+                identity=identity,
+                link_speed=float(element.get("pci_link_speed", 0)),
+                bridges=bridges,
+            )
             children = [child for child in children if child.get("type") != "OSDev"]
         local = element if element.get("cpuset") else above
-        pending += [(child, local) for child in reversed(children)]
+        below = (*bridges, *filter(None, [element.get("pci_busid")]))
+        pending += [(child, local, below) for child in reversed(children)]
+
+
+def _identity(element: Element) -> PciIdentity:
+    match = re.match(r"(\w{4}) \[(\w{4}):(\w{4})\]", element.get("pci_type", ""))
+    return PciIdentity(*(int(digits, 16) for digits in (match.groups() if match else ())))

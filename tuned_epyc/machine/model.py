@@ -12,6 +12,18 @@ from typing import NamedTuple
 
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
 
+NVIDIA, AMD = 0x10DE, 0x1002
+
+_VGA = 0x0300
+# An old BMC's chip, and the graphics of EPYC 4004 and 4005, serve only the console.
+_CONSOLES = ((AMD, 0x515E), (AMD, 0x164E), (AMD, 0x13C0))
+_KINDS = {
+    **dict.fromkeys([0x0302, 0x0380, 0x1200], "gpu"),
+    **dict.fromkeys([0x0207, 0x0208, 0x0C06], "infiniband"),
+    0x02: "network",
+    0x01: "storage",
+}
+
 
 class Processor(NamedTuple):
     name: str = ""
@@ -60,6 +72,20 @@ class Link(NamedTuple):
     is_threaded: bool  # Its NAPIs run in kernel threads.
 
 
+class PciIdentity(NamedTuple):
+    pci_class: int = 0  # With its subclass, as in 0x0302.
+    vendor: int = 0
+    product: int = 0
+
+    @property
+    def kind(self) -> str:
+        """Gives gpu, infiniband, network or storage, and nothing for other devices."""
+        if self.pci_class == _VGA:
+            is_card = self.vendor in (NVIDIA, AMD) and self[1:] not in _CONSOLES
+            return "gpu" if is_card else ""
+        return _KINDS.get(self.pci_class) or _KINDS.get(self.pci_class >> 8, "")
+
+
 class Device(NamedTuple):
     address: str
     node: int | None
@@ -71,6 +97,25 @@ class Device(NamedTuple):
     epoch: str = ""  # Changes when the driver may have set its interrupts up anew.
     allocation: int = 0  # Changes when it has allocated them anew, even with the same numbers.
     links: tuple[Link, ...] = ()
+    identity: PciIdentity = PciIdentity()
+    link_speed: float = 0  # Of a NIC's PCIe link, in GB/s.
+    bridges: tuple[str, ...] = ()  # The addresses of those above it, from the root down.
+
+    @property
+    def kind(self) -> str:
+        return self.identity.kind
+
+    @property
+    def is_nic(self) -> bool:
+        return self.kind in ("network", "infiniband")
+
+
+class RuntimeGpu(NamedTuple):
+    """A GPU that is split into partitions has one of these for each."""
+
+    device: Device
+    file: str
+    uuid: str = ""
 
 
 class Domain(NamedTuple):
@@ -90,6 +135,7 @@ class _Parts(NamedTuple):
     devices: tuple[Device, ...] = ()
     processor: Processor = Processor()
     warnings: tuple[str, ...] = ()
+    dies: tuple[CpuSet, ...] = ()  # As reported, which may be not at all. See zen.dies.
 
 
 class Machine(_Parts):
@@ -124,6 +170,18 @@ class Machine(_Parts):
             Domain(union(cores), tuple(cores), node, package)
             for (package, node, _), cores in groups.items()
         )
+
+    @cached_property
+    def gpus(self) -> tuple[Device, ...]:
+        """They come in PCI order."""
+        return tuple(sorted((d for d in self.devices if d.kind == "gpu"), key=lambda d: d.address))
+
+    def local_cpus(self, device: Device) -> CpuSet:
+        """A device on a node without CPUs gets those of the nearest node."""
+        if device.cpus or device.node is None:
+            return device.cpus
+        nearest = self.nearest(device.node, (node for node in self.nodes if node.cpus))
+        return nearest.cpus if nearest else device.cpus
 
     def nearest(self, origin: int, candidates: Iterable[Node]) -> Node | None:
         start = self.node_by_id[origin]

@@ -34,7 +34,8 @@ def read_topology(tree: Tree) -> Machine:
     ]
     nodes = _nodes(tree, online)
     sets = [*packages, *(node.cpus for node in nodes), *dies, *l3s, *cores]
-    return assemble(_logical_order(online, sets), packages, l3s, cores, nodes, _processor(tree))
+    machine = assemble(_logical_order(online, sets), packages, l3s, cores, nodes, _processor(tree))
+    return machine._replace(dies=tuple(dies))
 
 
 def online_cpus(tree: Tree) -> CpuSet:

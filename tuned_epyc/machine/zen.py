@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from typing import NamedTuple
 
-from tuned_epyc.machine.model import Machine, Processor
+from tuned_epyc.machine.model import Domain, Machine, Processor, index_by_cpu
 
 
 class Generation(NamedTuple):
@@ -43,6 +44,25 @@ def generation(processor: Processor) -> Generation | None:
             if processor.family == family and first <= processor.model <= last:
                 return found if "EPYC" in processor.name else found._replace(codename="")
     return None
+
+
+def dies(machine: Machine) -> list[list[Domain]]:
+    """Groups the L3s that share one link to memory.
+
+    Kernels report the dies only from Zen 4 on. Up to Zen 2, and with Zen 4c, each has two L3s.
+    """
+    found, die_of = generation(machine.processor), index_by_cpu(machine.dies)
+    is_paired = found and (found.zen <= 2 or found.codename.startswith("Bergamo"))
+    groups: list[list[Domain]] = []
+    for _, run in groupby(machine.domains, lambda domain: (domain.package, domain.node)):
+        local = list(run)
+        reported: dict[int | None, list[Domain]] = {}
+        for domain in local:
+            reported.setdefault(die_of.get(min(domain.cpus)), []).append(domain)
+        step = 2 if is_paired else 1
+        guessed = (local[at : at + step] for at in range(0, len(local), step))
+        groups += reported.values() if len(reported) > 1 else guessed
+    return groups
 
 
 def numa_mode(machine: Machine) -> str | None:

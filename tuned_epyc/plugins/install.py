@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tuned_epyc.errors import HostError, InputError, some
 from tuned_epyc.host import journal, plans, reconciler, rollback, service_files
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import STATE_FOLDER, Host
 from tuned_epyc.host.systemd import TUNED_UNIT, Systemd
 from tuned_epyc.plugins import locate, unit_files
 
@@ -73,8 +73,12 @@ def install(host: Host, places: Places) -> None:
     earlier = [Path(line) for line in host.get(MANIFEST).splitlines()]
     if not earlier and any(host.exists(str(path)) for path in paths):
         raise InputError("a package has installed tuned-epyc already; remove it, or use it")
+    needs_link = host.exists("/lib/systemd/system-generators") and not host.link("/lib")
+    paths += [Path(unit_files.GENERATOR_LINK)] if needs_link else []
     host.save(MANIFEST, "".join(f"{path}\n" for path in dict.fromkeys([*paths, *earlier])))
     copy_files(places, root)
+    if needs_link and not host.link(unit_files.GENERATOR_LINK):
+        host.symlink(unit_files.GENERATOR_LINK, unit_files.GENERATOR)
     _remove(host, [path for path in earlier if path not in paths])
     _restart_if_loaded(host)
 
@@ -109,7 +113,7 @@ def deactivate(host: Host) -> None:
         commands().save_active_profile(None, True)
         if _needs_us(host, post_loaded):
             commands().save_post_loaded_profile(None)
-    if host.exists(journal.STATE_FOLDER) and (failures := reconciler.restore(host)):
+    if host.exists(STATE_FOLDER) and (failures := reconciler.restore(host)):
         raise HostError(f"{some(failures)}; run tuned-epyc restore again, or reboot")
     if Systemd(host).is_running and Systemd(host).loaded(rollback.FINISHER):
         Systemd(host).stop_alone(rollback.FINISHER)
@@ -146,5 +150,5 @@ def _restart_if_loaded(host: Host) -> None:
         is_read = unit_files.DROP_IN in systemd.get(TUNED_UNIT, "DropInPaths")
         if is_read != host.exists(unit_files.DROP_IN):
             systemd.reload()
-        if host.exists(journal.STATE_FOLDER):
+        if host.exists(STATE_FOLDER):
             systemd.restart_if_running(TUNED_UNIT)

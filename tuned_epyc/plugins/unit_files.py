@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from tuned_epyc.host.journal import JOURNAL, STATE_FOLDER
+from tuned_epyc.host.journal import JOURNAL
 from tuned_epyc.host.rollback import FINISHER
 from tuned_epyc.host.service_files import ACTIVE_PROFILE, LASTING_PROFILE, LASTING_UNITS
+from tuned_epyc.host.system import STATE_FOLDER
 from tuned_epyc.host.systemd import TUNED_UNIT
 
 _FOLDER = "/usr/lib/systemd/system"
@@ -13,6 +14,8 @@ _IF_TUNED = f"-/bin/sh -c 'test ! -e {JOURNAL} || exec {_HOOK}"
 
 DROP_IN = f"{_FOLDER}/{TUNED_UNIT}.d/tuned-epyc.conf"
 GENERATOR = "/usr/lib/systemd/system-generators/tuned-epyc-generator"
+# Where /lib is not /usr/lib, as on Debian 11, systemd looks for generators only there.
+GENERATOR_LINK = GENERATOR.removeprefix("/usr")
 FILES = {
     GENERATOR: f"""\
 #!/bin/sh

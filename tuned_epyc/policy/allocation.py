@@ -1,14 +1,16 @@
-"""Picks whole cores in the fewest L3 domains, then the fewest nodes. Pools and VMs share it."""
+"""Picks whole cores, packed into few L3 domains or spread over many. Pools and VMs share it."""
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from tuned_epyc.errors import FitError, counted
-from tuned_epyc.machine.cpuset import CpuSet, pack, union
+from tuned_epyc.machine import zen
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Domain, Machine
 
 
@@ -35,6 +37,10 @@ def _core_offers(machine: Machine, free: CpuSet) -> list[_Offer]:
         if not free.isdisjoint(domain.cpus)
     )
     return [_Offer(domain, cores, len(cores)) for domain, cores in available if cores]
+
+
+def _l3_offers(machine: Machine, free: CpuSet) -> list[_Offer]:
+    return [_Offer(domain, domain.cores, 1) for domain in machine.domains if domain.cpus <= free]
 
 
 def take_cores(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
@@ -66,16 +72,71 @@ def take_equal_parts(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]
 
 def take_l3s(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
     """The cores of count L3 domains that are wholly free."""
-    offers = [_Offer(domain, domain.cores, 1) for domain in machine.domains if domain.cpus <= free]
-    return [core for offer in _choose(offers, count, "L3 domain") for core in offer.cores]
+    chosen = _choose(_l3_offers(machine, free), count, "L3 domain")
+    return [core for offer in chosen for core in offer.cores]
 
 
-def _choose(offers: list[_Offer], count: int, unit: str) -> list[_Offer]:
+def take_spread(
+    machine: Machine, free: CpuSet, count: int, held: CpuSet = NO_CPUS, *, whole_l3s: bool = False
+) -> list[CpuSet]:
+    """Adds cores or whole L3s to those held, in equal parts of all nodes, then dies, then L3s."""
+    offered = _l3_offers(machine, free) if whole_l3s else _core_offers(machine, free)
+    _check_enough(offered, count, "L3 domain" if whole_l3s else "core")
+    offers = {offer.domain: offer for offer in offered}
+
+    def shares(groups: Sequence[Sequence[Domain]], total: int) -> list[int]:
+        room = [sum(offers[d].size for d in group if d in offers) for group in groups]
+        has = [sum(len(free_cores(d, held)) for d in group) for group in groups] if held else None
+        if has and whole_l3s:
+            has = [sum(d.cpus <= held for d in group) for group in groups]
+        return deal(total, room, has)
+
+    nodes, taken = _dies_by_node(machine), set[CpuSet]()
+    for dies, in_node in zip(nodes, shares([[d for die in n for d in die] for n in nodes], count)):
+        for die, in_die in zip(dies, shares(dies, in_node)):
+            for domain, in_l3 in zip(die, shares([[domain] for domain in die], in_die)):
+                if in_l3:
+                    taken.update(domain.cores if whole_l3s else offers[domain].cores[:in_l3])
+    return [core for core in machine.cores if core in taken]
+
+
+def _dies_by_node(machine: Machine) -> list[list[list[Domain]]]:
+    """The sockets take turns, so that a few cores reach all of them."""
+    sockets: dict[int, dict[int | None, list[list[Domain]]]] = defaultdict(dict)
+    for die in zen.dies(machine):
+        sockets[die[0].package].setdefault(die[0].node, []).append(die)
+    turns = (pair for nodes in sockets.values() for pair in enumerate(nodes.values()))
+    return [dies for _, dies in sorted(turns, key=lambda pair: pair[0])]
+
+
+def deal(
+    count: int,
+    room: Sequence[int],
+    held: Sequence[int] | None = None,
+    weights: Sequence[int] | None = None,
+) -> list[int]:
+    """Hands out count, one at a time, to whichever has least for its weight and still has room."""
+    held, weights = held or [0] * len(room), weights or [1] * len(room)
+    shares = [0] * len(room)
+    queue = sorted(((held[n] + 1) / weights[n], n) for n in range(len(room)) if room[n])
+    for _ in range(count):
+        _, n = heapq.heappop(queue)
+        shares[n] += 1
+        if shares[n] < room[n]:
+            heapq.heappush(queue, ((held[n] + shares[n] + 1) / weights[n], n))
+    return shares
+
+
+def _check_enough(offers: list[_Offer], count: int, unit: str) -> None:
     have = sum(offer.size for offer in offers)
     if have < count:
         cpus = pack(union(core for offer in offers for core in offer.cores))
         where = f" (CPUs {cpus})" if cpus else ""
         raise FitError(f"asked for {counted(count, unit)}, with {have} free{where}")
+
+
+def _choose(offers: list[_Offer], count: int, unit: str) -> list[_Offer]:
+    _check_enough(offers, count, unit)
     # The search sees only L3s and nodes. Narrower searches find the ties that share no L3, and
     # those that stay in one socket.
     by_package = defaultdict(list)

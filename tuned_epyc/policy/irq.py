@@ -30,6 +30,7 @@ _is_subset = lru_cache(maxsize=64)(frozenset.issubset)
 class Match:
     include: tuple[str, ...]
     exclude: tuple[str, ...]
+    optional: tuple[str, ...] = ()  # These may find nothing.
 
     @property
     def named(self) -> list[str]:
@@ -50,12 +51,15 @@ def _fits(device: Device, pattern: str) -> bool:
 
 
 def _parse_match(text: str) -> Match:
-    words = re.findall(r"(!?) ?((?:\[[^\] ]{1,64}\]|[^ ,!])+)", text)
+    words = re.findall(r"([!?]?) ?((?:\[[^\] ]{1,64}\]|[^ ,!])+)", text)
     if not 0 < len(words) <= MAX_PATTERNS or any(word.count("*") > 4 for _, word in words):
         raise InputError(f"write 1 to {MAX_PATTERNS} globs, such as eth* !eth0, of up to 4 stars")
     patterns = [(mark, selectors.pci_address(word) or word) for mark, word in words]
-    include = tuple(pattern for mark, pattern in patterns if not mark)
-    return Match(include or ("*",), tuple(pattern for mark, pattern in patterns if mark))
+    include, exclude, optional = (
+        tuple(pattern for mark, pattern in patterns if mark in marks)
+        for marks in (("", "?"), ("!",), ("?",))
+    )
+    return Match(include or ("*",), exclude, optional)
 
 
 def _parse_cpus(text: str) -> Selector | str:
@@ -70,7 +74,12 @@ def _parse_node(text: str) -> int | str:
     return text.lower()
 
 
-MATCH = Option("match", _parse_match, "*", "Globs of names, drivers and PCI addresses; ! excludes")
+MATCH = Option(
+    "match",
+    _parse_match,
+    "*",
+    "Globs of names, drivers and PCI addresses; ! excludes, ? may be missing",
+)
 CPUS = Option("cpus", _parse_cpus, "auto", "A selector, auto, or none for hands off")
 NODE = Option("node", _parse_node, "device", "device, any or a node's number")
 SPREAD = Option("spread", values.one_of("core", "none"), "core", "core: one CPU a queue; none: all")
@@ -119,7 +128,7 @@ def _with_renamed_devices(draft: Draft, section: str, match: Match) -> Match:
     old = (s.options.get("match", "") for s in draft.previous.sections if s.name == section)
     dropped = {p for text in old for p in _exclusions(text) if p not in match.exclude}
     has_lost_one = any(earlier.get(pattern) for pattern in dropped)
-    for pattern in absent:
+    for pattern in (pattern for pattern in absent if pattern not in match.optional):
         if pattern in match.named or (has_lost_one and pattern not in earlier):
             draft.problem(section, WaitingError(_no_device(devices, pattern), pattern))
         else:
@@ -139,6 +148,8 @@ def _exclusions(text: str) -> tuple[str, ...]:
 
 
 def _no_device(devices: Sequence[Device], pattern: str) -> str:
+    if selectors.is_only_in_hwloc(pattern):
+        return f"match: {quote(pattern)}: only lstopo knows such names; write its PCI address"
     names = some(sorted({name for device in devices for name in device.names}), 24)
     return f"match: {quote(pattern)} finds no device; this machine has {names}"
 

@@ -3,43 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from tuned_epyc.errors import FitError, InputError, WaitingError
+from tuned_epyc.errors import FitError, WaitingError
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy import allocation, selectors, values
 from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Allotment, pool_role
-from tuned_epyc.policy.selectors import Selector
+from tuned_epyc.policy.requests import Request, parse_without_roles
 
-_COUNTED = re.compile(r"(?i)([0-9]+) ?(core|l3)s?(?: in (.+))?")
 _LEFTOVER = pool_role(LEFTOVER_POOL)
-
-
-class Request(NamedTuple):
-    text: str
-    where: Selector
-    amount: int = 0  # 0 takes all that the selector names.
-    unit: str = "core"
-
-    def units(self, machine: Machine) -> Sequence[CpuSet]:
-        return [domain.cpus for domain in machine.domains] if self.unit == "l3" else machine.cores
-
-    def take(self, machine: Machine, free: CpuSet, count: int) -> CpuSet:
-        take = allocation.take_l3s if self.unit == "l3" else allocation.take_cores
-        return union(take(machine, free, count)) if count else NO_CPUS
-
-
-def parse_request(text: str) -> Request:
-    if match := _COUNTED.fullmatch(text):
-        where = selectors.parse_without_roles(match[3] or "all")
-        return Request(text, where, values.cpu_count(match[1]), match[2].lower())
-    try:
-        return Request(text, selectors.parse_without_roles(text))
-    except InputError as error:
-        raise InputError(f"{error}; a counted pool is written N cores|l3 [in SELECTOR]") from None
 
 
 class Division(NamedTuple):
@@ -120,7 +93,7 @@ def _lacking_devices(
     misfits = {}
     for role, request in requests.items():
         try:
-            if request and request.where.uses("os", "pci"):
+            if request and request.where.needs_devices:
                 request.where.select(machine)
         except FitError as error:
             misfits[role] = error
@@ -140,8 +113,8 @@ def _with_returned_cpus(machine: Machine, before: Mapping[str, Allotment]) -> di
 
 
 def _completed(machine: Machine, old: Allotment) -> CpuSet:
-    request = parse_request(old.request or pack(old.cpus))
-    if old.request and not request.amount:
+    request = parse_without_roles(old.request or pack(old.cpus))
+    if old.request and not request.is_counted:
         with contextlib.suppress(FitError):
             named, online = request.where.select(machine), old.cpus & machine.cpus
             # Indexes shift as CPUs come and go, so the selector may mean other CPUs by now.
@@ -166,15 +139,15 @@ def _place(
                 raise
             unselectable[role] = error
     housekeeping = named.pop(HOUSEKEEPING_ROLE, None) or staying[HOUSEKEEPING_ROLE]
-    contested = housekeeping | union(cpus for r, cpus in named.items() if not edited[r].amount)
+    contested = housekeeping | union(cpus for r, cpus in named.items() if not edited[r].is_counted)
     owned = union(before[role].cpus for role in [*staying, *named] if role in before)
-    shares = {role: _Share(NO_CPUS, edited[role].amount) for role in named}
+    shares = {role: _Share(NO_CPUS, edited[role].amount_in(machine, named[role])) for role in named}
     for role in named.keys() & before.keys():
         old, request = before[role], edited[role]
-        if request.amount:
+        if request.is_counted:
             usable = named[role] - ((owned | housekeeping) - old.cpus)
             try:
-                shares[role] = _counted_share(machine, request, old, usable, contested)
+                shares[role] = _counted_share(machine, request, old, named[role], usable, contested)
             except FitError as error:
                 return {}, {role: error}
         else:
@@ -192,12 +165,15 @@ def _place(
                 refused[role] = error
         return {role: held[role] for role in edited if role not in refused}, refused
 
-    def as_written(role: str) -> tuple[bool, bool]:
-        return edited[role].amount > 0, role not in before
+    def as_written(role: str) -> tuple[bool, bool, bool]:
+        request = edited[role]
+        # A spread pool breaks up every L3, so the packed ones choose first.
+        return request.is_counted, request.is_spread or bool(request.per), role not in before
 
     def hardest_first(role: str) -> tuple[bool, bool, bool, int]:
-        _, where, amount, unit = edited[role]
-        return amount > 0, where.text == "all", unit == "core", -amount
+        request = edited[role]
+        is_anywhere = request.where.text == "all" and not request.per
+        return request.is_counted, is_anywhere, request.unit == "core", -shares[role].lacking
 
     first = attempt(sorted(named, key=as_written))
     if not first[1]:
@@ -208,19 +184,45 @@ def _place(
 
 
 def _counted_share(
-    machine: Machine, request: Request, old: Allotment, usable: CpuSet, contested: CpuSet
+    machine: Machine,
+    request: Request,
+    old: Allotment,
+    named: CpuSet,
+    usable: CpuSet,
+    contested: CpuSet,
 ) -> _Share:
-    was = parse_request(old.request) if old.request else None
-    is_alike = was and (was.unit, was.where.text) == (request.unit, request.where.text)
-    if was and is_alike and 0 < was.amount <= request.amount:
-        return _Share(old.cpus, request.amount - was.amount)  # With its offline CPUs.
+    was, amount = (
+        parse_without_roles(old.request) if old.request else None,
+        request.amount_in(machine, named),
+    )
+    if request.is_spread != bool(was and was.is_spread):
+        return _Share(NO_CPUS, amount)  # It asks for other CPUs in so many words.
+    is_alike = was and (was.unit, was.per, was.where.text) == (
+        request.unit,
+        request.per,
+        request.where.text,
+    )
+    if was and is_alike and was.is_counted and was.amount_in(machine, named) <= amount:
+        # A share of the online cores may be fewer than the pool once got.
+        had = max(
+            was.amount_in(machine, named),
+            sum(bool(c & old.cpus) for c in machine.cores) if was.percent else 0,
+        )
+        if had <= amount:
+            return _Share(old.cpus, amount - had)  # With its offline CPUs.
     own = [unit for unit in request.units(machine) if unit & old.cpus and unit <= usable]
-    if is_alike and len(own) < request.amount and (offline := pack(old.cpus - machine.cpus)):
+    is_short = len(own) < amount or request.per
+    if is_alike and is_short and (offline := pack(old.cpus - machine.cpus)):
         raise WaitingError(f"its CPUs {offline} are offline; bring them back to shrink it", offline)
-    uncontested = [unit for unit in own if unit.isdisjoint(contested)]
-    count = min(request.amount, len(own))
-    kept = request.take(machine, union(uncontested if len(uncontested) >= count else own), count)
-    return _Share(kept, request.amount - count)
+    kept, count = NO_CPUS, 0
+    for scope in request.scopes(machine, named):
+        here = [unit for unit in own if unit <= scope]
+        uncontested = [unit for unit in here if unit.isdisjoint(contested)]
+        count = min(amount, len(here))
+        kept |= request.take(
+            machine, union(uncontested if len(uncontested) >= count else here), count
+        )
+    return _Share(kept, amount - count)
 
 
 def _more(
@@ -232,15 +234,19 @@ def _more(
     holders: Mapping[str, CpuSet],
 ) -> CpuSet:
     housekeeping = holders[HOUSEKEEPING_ROLE]
-    if not request.amount:
+    if not request.is_counted:
         if not (cpus := named - housekeeping):
             raise FitError(f"all its CPUs are housekeeping ({pack(housekeeping)}); name others")
         _check_free(cpus, role, holders)
         return cpus
     free = named - union(holders.values())
     if not share.kept:
-        return request.take(machine, free, share.lacking)
+        return request.fill(machine, named, free)
     try:
+        if request.per:
+            return request.fill(machine, named, free, share.kept)
+        if request.is_spread:
+            return request.take(machine, free, share.lacking, share.kept)
         return _take_nearby(machine, request, free, share)
     except FitError as error:
         raise FitError(f"it has CPUs {pack(share.kept)} and, to grow, {error}") from None

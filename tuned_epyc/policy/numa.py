@@ -12,6 +12,7 @@ from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.settings import Knob
 
 _AUTO = "auto"
+_CACHE_AWARE = "/sys/kernel/debug/sched/llc_balancing"
 
 
 class _Row(NamedTuple):
@@ -24,6 +25,7 @@ class _Row(NamedTuple):
     @property
     def label(self) -> str:
         name = self.paths[0].removeprefix("/proc/sys/").removeprefix("/sys/kernel/mm/")
+        name = name.removeprefix("/sys/kernel/debug/")
         return name.replace("/", ".")
 
 
@@ -41,15 +43,25 @@ def _scan(name: str, text: str) -> _Row:
     return _Row(Option(name, parse, "", text), paths)
 
 
+def _cache_knob(name: str, file: str, text: str) -> _Row:
+    return _Row(Option(name, values.whole_number, "", text), (f"{_CACHE_AWARE}/{file}",))
+
+
 def _switch_or_auto(text: str) -> bool | str:
     try:
         return _AUTO if text.lower() == _AUTO else values.switch(text)
     except InputError:
-        raise InputError("write on, off, or auto for on where the kernel has it") from None
+        raise InputError("write on, off, or auto") from None
 
 
 BALANCING: Option[bool | str] = Option(
     "balancing", _switch_or_auto, "", "on, off or auto: move pages and tasks towards each other"
+)
+CACHE_BALANCING: Option[bool | str] = Option(
+    "cache_balancing",
+    _switch_or_auto,
+    "",
+    "on, off, or auto for off while balancing is off: draw a process's threads into one L3",
 )
 ZONE_RECLAIM = _switch("zone_reclaim", "reclaim on the local node before using another")
 KSM = _switch("ksm", "merge equal pages; off unmerges nothing")
@@ -67,6 +79,10 @@ _TABLE = (
     _scan("scan_period_min_ms", "The shortest time between two scans of a task"),
     _scan("scan_period_max_ms", "The longest time between two scans of a task"),
     _scan("scan_size_mb", "How much of a task's memory one scan covers"),
+    _Row(CACHE_BALANCING, (f"{_CACHE_AWARE}/enabled",), is_off_if_absent=True),
+    _cache_knob("cache_aggr_tolerance", "aggr_tolerance", "How large a process may be to be drawn"),
+    _cache_knob("cache_overaggr_pct", "overaggr_pct", "How busy an L3 may be to take more threads"),
+    _cache_knob("cache_imb_pct", "imb_pct", "How much busier than another a preferred L3 may be"),
     # Before ksm: the kernel refuses this one while pages are merged.
     _Row(
         _switch("ksm_merge_across_nodes", "merge pages of different nodes"),
@@ -85,6 +101,8 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
     earlier = {knob.name: knob.section for knob in draft.previous.of(Knob)}
     for row in _TABLE:
         setters = {o.section: v for o in sections if (v := o.get(row.option)) is not None}
+        if row.option is CACHE_BALANCING:
+            setters = _with_auto_settled(draft, sections, setters)
         if not setters:
             continue
         owner = max(setters, key=lambda section: section == earlier.get(row.label))
@@ -93,6 +111,16 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
             draft.problem(
                 other, ConflictError(f"{row.option.name}: [{owner}] sets it too; keep one")
             )
+
+
+def _with_auto_settled(
+    draft: Draft, sections: Sequence[Options], setters: dict[str, object]
+) -> dict[str, object]:
+    """The kernel learns that a process outgrows an L3 only from the faults of NUMA balancing."""
+    if chosen := {section: value for section, value in setters.items() if value != _AUTO}:
+        return chosen
+    is_blind = any(options.get(BALANCING) is False for options in sections)
+    return dict.fromkeys(setters, False) if is_blind and draft.facts.has_cache_balancing else {}
 
 
 def _knob(section: str, row: _Row, value: object, nodes: int) -> Knob:

@@ -11,9 +11,10 @@ from tuned_epyc.errors import ConflictError, FitError, InputError, WaitingError,
 from tuned_epyc.machine.cpuset import NO_CPUS, pack, union
 from tuned_epyc.policy import pool_slices, quiet, selectors, units, values
 from tuned_epyc.policy.draft import Draft
-from tuned_epyc.policy.layout import Request, divide, parse_request
+from tuned_epyc.policy.layout import divide
 from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Layout, pool_role
+from tuned_epyc.policy.requests import Request, parse_without_roles
 from tuned_epyc.policy.settings import (
     Confinement,
     CpuMask,
@@ -46,7 +47,7 @@ ISOLATION = Option(
 )
 POOL = Option(
     "pool.NAME",
-    parse_request,
+    parse_without_roles,
     "",
     "A selector, or AMOUNT [spread] [in SELECTOR]",
     _check_pool_name,

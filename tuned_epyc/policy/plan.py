@@ -91,6 +91,10 @@ class Layout:
         """Here a pool has its unused siblings too."""
         return {**self.roles, **{pool_role(name): self.owned_by(name) for name in self.unused}}
 
+    @property
+    def unclaimed(self) -> CpuSet:
+        return self.pools.get(LEFTOVER_POOL, NO_CPUS)
+
     def owned_by(self, pool: str) -> CpuSet:
         return self.pools[pool] | self.unused.get(pool, NO_CPUS)
 
@@ -175,6 +179,7 @@ class Facts:
     keeps_pins: bool = True
     has_partitions: bool = True
     has_remote_partitions: bool = True
+    has_cache_balancing: bool = False  # And it can be set.
     deadline_servers: tuple[str, ...] = ("fair_server",)
     # The real name of each unit, by its name or alias. A machine from a file has None.
     units: Mapping[str, str] | None = None

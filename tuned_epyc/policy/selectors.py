@@ -7,6 +7,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tuned_epyc.errors import FitError, InputError, WaitingError, quote, some
@@ -16,6 +17,7 @@ from tuned_epyc.machine.model import Machine, index_by_cpu
 from tuned_epyc.policy.values import clean
 
 MAX_STEPS = 1024
+MAX_STARS = 4
 CORES_PER_HOUSEKEEPING_CORE = 16
 
 # The names that a layout gives to CPUs: "housekeeping" and "pool:NAME".
@@ -23,16 +25,22 @@ Roles = Mapping[str, CpuSet]
 _Find = Callable[[Machine, Roles], CpuSet]
 
 _OPERATIONS = {"": operator.or_, "~": operator.sub, "x": operator.and_, "^": operator.xor}
-_KINDS = {
+KINDS = {
     **dict.fromkeys(["package", "pack", "socket"], "package"),
     **dict.fromkeys(["numa", "numanode", "node"], "numa"),
     **dict.fromkeys(["l3", "l3cache"], "l3"),
     "core": "core",
     "pu": "pu",
+    "gpu": "gpu",
 }
 _INDEX = re.compile(r"all|odd|even|last|([0-9]+)(?:(-)([0-9]*)|:([0-9]+))?")
 _PCI = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})\.([0-7])")
-_FORMS = "0-7, package:1, numa:0, l3:2-3, core:0:4, os=eth0, all, auto-core or auto-l3"
+_FORMS = "0-7, package:1, numa:0, l3:2-3, core:0:4, os=eth0, gpu:0, all, auto-core or auto-l3"
+
+
+# hwloc gets these names from the vendors' libraries, or from classes that have no interrupts.
+_HWLOC_ONLY = re.compile(r"(?:rsmi|cuda|nvml|opencl|ze|ve|dax|dma|mem|:)[0-9*?\[].*")
+ONLY_IN_HWLOC = "only lstopo knows such names, so it will not work on the host; write gpu:N or pci="
 
 
 class _Term(NamedTuple):
@@ -48,6 +56,10 @@ class Selector(NamedTuple):
 
     def uses(self, *kinds: str) -> bool:
         return any(term.kind in kinds for term in self.terms)
+
+    @property
+    def needs_devices(self) -> bool:
+        return self.uses("os", "pci", "gpu")
 
     def select(self, machine: Machine, roles: Roles | None = None) -> CpuSet:
         chosen = NO_CPUS
@@ -101,6 +113,8 @@ def _parse_term(text: str) -> tuple[str, _Find]:
         role = word if word == "housekeeping" else "pool:" + text[len("pool:") :]
         return "role", lambda _, roles: roles.get(role, NO_CPUS)
     if word.startswith("os="):
+        if text.count("*") > MAX_STARS:
+            raise InputError(f"{quote(text)} is past the limit of {MAX_STARS} stars")
         return "os", lambda machine, _: _local_cpus(machine, text[len("os=") :])
     if word.startswith("pci="):
         address = pci_address(word[len("pci=") :])
@@ -111,7 +125,9 @@ def _parse_term(text: str) -> tuple[str, _Find]:
         cpuset.parse(word)
         return "list", lambda machine, _: cpuset.parse(word, max(machine.cpus))
     steps = [_parse_step(step, text) for step in word.split(".")]
-    return "shape", lambda machine, _: _walk(machine, steps)
+    if any(kind == "gpu" for kind, _ in steps[1:]):
+        raise InputError(f"{quote(text)}: gpu:N comes first, as in gpu:0.l3:0")
+    return "gpu" if steps[0][0] == "gpu" else "shape", lambda machine, _: _walk(machine, steps)
 
 
 def pci_address(text: str) -> str | None:
@@ -122,7 +138,7 @@ def pci_address(text: str) -> str | None:
 
 def _parse_step(step: str, term: str) -> tuple[str, re.Match[str]]:
     kind, _, index = step.partition(":")
-    if kind not in _KINDS:
+    if kind not in KINDS:
         is_name = re.fullmatch(r"[a-z]\w{1,15}", term)
         hint = f". A device is os={term}, and a pool is pool:{term}" if is_name else ""
         raise InputError(f"{quote(term)} is no selector; write for example {_FORMS}{hint}")
@@ -135,7 +151,7 @@ def _parse_step(step: str, term: str) -> tuple[str, re.Match[str]]:
     first, last, count = (cpuset.number(n) if n else None for n in match.group(1, 3, 4))
     if count == 0 or (first is not None and last is not None and last < first):
         raise InputError(f"{quote(term)} has an empty range; write the lower index first")
-    return _KINDS[kind], match
+    return KINDS[kind], match
 
 
 def _pick(index: re.Match[str], numbers: Sequence[int]) -> Sequence[int]:
@@ -151,7 +167,7 @@ def _pick(index: re.Match[str], numbers: Sequence[int]) -> Sequence[int]:
     return [number for number in numbers if first <= number <= last]
 
 
-def _objects(machine: Machine, kind: str) -> Sequence[CpuSet]:
+def objects(machine: Machine, kind: str) -> Sequence[CpuSet]:
     if kind == "pu":
         return [frozenset([cpu]) for cpu in machine.order]
     if kind == "numa":
@@ -166,27 +182,40 @@ def _walk(machine: Machine, steps: list[tuple[str, re.Match[str]]]) -> CpuSet:
         ids = [node.id for node in machine.nodes if node.cpus]
         parents = {machine.node_by_id[node].cpus for node in _pick(steps[0][1], ids)}
         steps = steps[1:]
+    elif steps[0][0] == "gpu":
+        chosen = _pick(steps[0][1], range(len(machine.gpus)))
+        parents, steps = {machine.local_cpus(machine.gpus[n]) for n in chosen}, steps[1:]
     for kind, index in steps:
-        objects = _objects(machine, kind)
-        position = index_by_cpu(objects)
+        members = objects(machine, kind)
+        position = index_by_cpu(members)
         found = set()
         for parent in parents:
             touched = {position[cpu] for cpu in parent if cpu in position}
-            inside = sorted(n for n in touched if objects[n] <= parent)
-            found |= {objects[inside[n]] for n in _pick(index, range(len(inside)))}
+            inside = sorted(n for n in touched if members[n] <= parent)
+            found |= {members[inside[n]] for n in _pick(index, range(len(inside)))}
         parents = found
     return union(parents)
 
 
-def _local_cpus(machine: Machine, name: str) -> CpuSet:
-    cpus = set[int]()
-    for device in machine.devices:
-        if name == device.address or name in device.names:
-            cpus |= device.cpus
-            if not device.cpus and device.node is not None:
-                nearest = machine.nearest(device.node, (n for n in machine.nodes if n.cpus))
-                cpus |= nearest.cpus if nearest else NO_CPUS
-    return frozenset(cpus)
+def _local_cpus(machine: Machine, glob: str) -> CpuSet:
+    return union(
+        machine.local_cpus(device)
+        for device in machine.devices
+        if any(fnmatchcase(name, glob) or name == glob for name in (device.address, *device.names))
+    )
+
+
+def is_only_in_hwloc(name: str) -> bool:
+    return bool(_HWLOC_ONLY.fullmatch(name))
+
+
+def as_its_host_sees_it(machine: Machine) -> Machine:
+    """Drops the names of an lstopo file that the daemon would not find."""
+    devices = (
+        device._replace(names=tuple(name for name in device.names if not is_only_in_hwloc(name)))
+        for device in machine.devices
+    )
+    return machine._replace(devices=tuple(devices))
 
 
 def _needed(cores: Iterable[CpuSet]) -> int:
@@ -222,6 +251,10 @@ def auto_l3(machine: Machine) -> CpuSet:
 def _has(machine: Machine, roles: Roles | None, term: _Term) -> str:
     if term.kind == "role":
         return f"the layout has {some(roles or {})}"
+    if term.kind == "gpu" and not machine.gpus:
+        return "this machine has no GPU"
+    if term.kind == "os" and is_only_in_hwloc(term.text[len("os=") :]):
+        return ONLY_IN_HWLOC
     if term.kind == "os":
         names = sorted({name for device in machine.devices for name in device.names})
         return f"this machine has {some(names, 24)}"
@@ -232,6 +265,7 @@ def _has(machine: Machine, roles: Roles | None, term: _Term) -> str:
         "numa": [node.id for node in machine.nodes if node.cpus],
         "l3": range(len(machine.l3s)),
         "core": range(len(machine.cores)),
+        **({"gpu": range(len(machine.gpus))} if machine.gpus else {}),
     }
     parts = (f"{kind}:{pack(frozenset(n))}" if n else f"no {kind}" for kind, n in ranges.items())
     return f"this machine has {', '.join(parts)} and the online CPUs {pack(machine.cpus)}"

@@ -70,6 +70,18 @@ def _times(decimal: str, factor: int) -> int:
     return int(int(whole + fraction) * factor // 10 ** len(fraction))
 
 
+def percentage(text: str) -> str:
+    """It stays a decimal text, so that a share of anything is exact."""
+    match = _SHARE.fullmatch(text)
+    if not match or not 0 < float(match[1]) <= 100:
+        raise InputError("write a share above 0% and up to 100%")
+    return match[1]
+
+
+def share_of(percent: str, total: int) -> int:
+    return _times(percent, total) // 100
+
+
 def size(text: str) -> int:
     """Bytes. Every unit is a power of 1024, as it is for the kernel."""
     match = _SIZE.fullmatch(text.lower())
@@ -101,7 +113,7 @@ class Amount(NamedTuple):
     percent: str = "0"
 
     def in_bytes(self, total: int, page: int = 0) -> int:
-        return self.pages * page + self.size + _times(self.percent, total) // 100
+        return self.pages * page + self.size + share_of(self.percent, total)
 
 
 def memory_amount(text: str) -> Amount:

@@ -8,10 +8,16 @@ from tuned_epyc.errors import FitError
 from tuned_epyc.machine.cpuset import CpuSet, pack, runs
 from tuned_epyc.machine.model import Machine
 
+_KUBELET_ADVICE = (
+    "the kubelet will not start with its old state: drain the node, and delete "
+    "/var/lib/kubelet/cpu_manager_state before you restart it"
+)
+
 
 class Export(NamedTuple):
     values: dict[str, object]
     text: str
+    advice: str = ""
 
 
 def openmp(machine: Machine, work: CpuSet) -> Export:
@@ -20,29 +26,12 @@ def openmp(machine: Machine, work: CpuSet) -> Export:
         return "{" + ",".join(parts) + "}"
 
     places = ",".join(place(cpus) for domain in machine.domains if (cpus := domain.cpus & work))
-    values: dict[str, object] = {"OMP_PLACES": places, "OMP_PROC_BIND": "spread"}
-    return Export(values, "\n".join(f"export {name}='{value}'" for name, value in values.items()))
-
-
-def slurm(machine: Machine, work: CpuSet, name: str, memory: int) -> Export:
-    sockets, threads = len(machine.packages), len(machine.cores[0])
-    if len({*map(len, machine.packages)}) > 1 or len({*map(len, machine.cores)}) > 1:
-        raise FitError("Slurm needs equal sockets and cores; bring the offline CPUs online")
     values: dict[str, object] = {
-        "NodeName": name,
-        "CPUs": len(machine.cpus),
-        "Boards": 1,
-        "SocketsPerBoard": sockets,
-        "CoresPerSocket": len(machine.cores) // sockets,
-        "ThreadsPerCore": threads,
+        "OMP_NUM_THREADS": str(sum(not core.isdisjoint(work) for core in machine.cores)),
+        "OMP_PLACES": places,
+        "OMP_PROC_BIND": "spread",
     }
-    if memory:
-        values["RealMemory"] = memory >> 20
-    # Slurm numbers the threads of core 0, then of core 1, and sets whole cores aside.
-    aside = (index for index, core in enumerate(machine.cores) if not core <= work)
-    if abstract := frozenset(index * threads + n for index in aside for n in range(threads)):
-        values["CpuSpecList"] = pack(abstract)
-    return Export(values, " ".join(f"{key}={value}" for key, value in values.items()))
+    return Export(values, "\n".join(f"export {name}='{value}'" for name, value in values.items()))
 
 
 def kubelet(machine: Machine, work: CpuSet) -> Export:
@@ -55,7 +44,8 @@ def kubelet(machine: Machine, work: CpuSet) -> Export:
         "reservedSystemCPUs": reserved,
     }
     lines = ["cpuManagerPolicy: static", "cpuManagerPolicyOptions:", f'  {option}: "true"']
-    return Export(values, "\n".join([*lines, f'reservedSystemCPUs: "{reserved}"']))
+    lines.append(f'reservedSystemCPUs: "{reserved}"')
+    return Export(values, "\n".join(lines), _KUBELET_ADVICE)
 
 
 def nova(work: CpuSet, housekeeping: CpuSet) -> Export:

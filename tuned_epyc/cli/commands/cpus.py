@@ -1,4 +1,4 @@
-"""tuned-epyc cpus prints the CPUs that a selector names."""
+"""tuned-epyc cpus prints the CPUs that a selector or an amount names."""
 
 from __future__ import annotations
 
@@ -6,19 +6,18 @@ from argparse import Namespace
 
 from tuned_epyc.cli import inputs
 from tuned_epyc.cli.rendering import text
-from tuned_epyc.machine.cpuset import pack
-from tuned_epyc.policy import selectors
+from tuned_epyc.machine.cpuset import mask, pack
+from tuned_epyc.policy import requests
 
 
 def main(arguments: Namespace) -> int:
-    selector = selectors.parse(" ".join(arguments.selector))
-    machine = inputs.machine_of(arguments, devices=selector.uses("os", "pci"))
-    needs_plan = selector.uses("role") or arguments.profile
-    chosen = inputs.select(
-        selector, machine, inputs.plan_of(arguments, machine) if needs_plan else None
-    )
+    request = requests.parse(" ".join(arguments.selector))
+    machine = inputs.machine_of(arguments, devices=request.where.needs_devices)
+    needs_plan = request.where.uses("role") or request.is_counted or arguments.profile
+    plan = inputs.plan_of(arguments, machine) if needs_plan else None
+    chosen = inputs.select(request, machine, plan)
     if arguments.json:
-        text.print_json({"cpus": chosen, "count": len(chosen)})
+        text.print_json({"cpus": chosen, "count": len(chosen), "mask": mask(chosen)})
     else:
-        print(pack(chosen))
+        print(mask(chosen) if arguments.mask else pack(chosen))
     return 0

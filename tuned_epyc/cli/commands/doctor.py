@@ -14,7 +14,7 @@ from tuned_epyc.cli.rendering.text import BOLD, RED, YELLOW, paint, wrap
 from tuned_epyc.errors import EpycError, InputError, some
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.source import read_machine
-from tuned_epyc.observe.doctor import competitors, platform, pools, tuning, vms, workload
+from tuned_epyc.observe.doctor import competitors, pcie, platform, pools, tuning, vms, workload
 from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.plugins import locate
 from tuned_epyc.policy import values
@@ -61,6 +61,7 @@ def examine(exam: Exam) -> list[Advice]:
         competitors.CHECKS,
         vms.CHECKS,
         platform.CHECKS,
+        pcie.CHECKS,
         workload.CHECKS,
         pools.CHECKS,
         tuning.CHECKS,

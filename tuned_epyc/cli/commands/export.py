@@ -3,39 +3,114 @@
 from __future__ import annotations
 
 import os
+import sys
 from argparse import Namespace
 
 from tuned_epyc.cli import inputs
+from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.cli.rendering import text
-from tuned_epyc.errors import FitError
-from tuned_epyc.machine.cpuset import union
-from tuned_epyc.policy import hugepages, planner
-from tuned_epyc.workloads import exports
+from tuned_epyc.errors import FitError, InputError
+from tuned_epyc.host import job
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine.cpuset import CpuSet, pack, union
+from tuned_epyc.machine.gpus import in_runtime_order
+from tuned_epyc.machine.model import Machine, RuntimeGpu
+from tuned_epyc.machine.tree import Tree
+from tuned_epyc.policy import hugepages, planner, values
+from tuned_epyc.policy.plan import Layout, Plan
+from tuned_epyc.workloads import exports, launchers, ranks, slurm
+from tuned_epyc.workloads.exports import Export
+
+_ONLY_FOR = {
+    "ranks": ("ranks",),
+    "no_gpus": ("ranks", "slurm"),
+    "socket": ("slurm", "gres"),
+    "name": ("slurm", "gres"),
+}
 
 
 def main(arguments: Namespace) -> int:
-    machine = inputs.machine_of(arguments, devices=bool(arguments.cpus))
+    tool = arguments.tool
+    for flag, tools in _ONLY_FOR.items():
+        if getattr(arguments, flag) and tool not in tools:
+            raise InputError(f"--{flag.replace('_', '-')} is for export {' and '.join(tools)}")
+    machine = inputs.machine_of(arguments)
     plan = inputs.plan_of(arguments, machine, must_be_sound=True)
     layout = plan.layout if plan else planner.default_layout(machine)
-    if arguments.cpus:
-        work = inputs.chosen_cpus(arguments, machine, plan)
-    elif layout.pools or arguments.tool in ("kubelet", "nova"):  # Those two need CPUs for the OS.
-        work = machine.cpus - layout.housekeeping - union(layout.unused.values())
-    else:
-        work = machine.cpus
-    if not work:
-        raise FitError("housekeeping needs every CPU; name CPUs for work with --cpus")
-    if arguments.tool == "slurm":
-        name = "DEFAULT" if arguments.machine else os.uname().nodename.partition(".")[0]
-        reserved = sum(hugepages.reserved(machine, plan if arguments.profile else None).values())
-        memory = sum(node.memory or 0 for node in machine.nodes) - reserved
-        result = exports.slurm(machine, work, name, memory)
-    elif arguments.tool == "nova":
+    work = _work_cpus(arguments, machine, plan, layout)
+    if tool in ("slurm", "gres"):
+        result = _for_slurm(arguments, machine, plan, work)
+    elif tool == "ranks":
+        result = _rank_map(arguments, machine, work)
+    elif tool == "nova":
         result = exports.nova(work, layout.housekeeping)
     else:
-        result = (exports.openmp if arguments.tool == "openmp" else exports.kubelet)(machine, work)
+        result = (exports.openmp if tool == "openmp" else exports.kubelet)(machine, work)
     if arguments.json:
-        text.print_json({"tool": arguments.tool, "values": result.values})
+        text.print_json({"tool": tool, "values": result.values, "advice": result.advice or None})
     else:
         print(result.text)
+        if result.advice:
+            print(f"tuned-epyc: {result.advice}", file=sys.stderr)
     return 0
+
+
+def _work_cpus(arguments: Namespace, machine: Machine, plan: Plan | None, layout: Layout) -> CpuSet:
+    work = machine.cpus
+    if arguments.cpus:
+        work = inputs.select(inputs.request_of(arguments), machine, plan)
+    elif layout.pools or arguments.tool in ("kubelet", "nova"):  # Those two need CPUs for the OS.
+        work -= layout.housekeeping | union(layout.unused.values())
+    if arguments.tool == "ranks" and layout.pools:
+        work = work & layout.unclaimed or work - layout.housekeeping
+    if not work:
+        raise FitError("housekeeping needs every CPU; name other CPUs for work with --cpus")
+    return work
+
+
+def _gpus(arguments: Namespace, machine: Machine) -> list[RuntimeGpu]:
+    if arguments.no_gpus:
+        return []
+    if not arguments.machine:
+        return in_runtime_order(machine, Host())
+    return in_runtime_order(
+        machine, Tree(arguments.machine) if os.path.isdir(arguments.machine) else None
+    )
+
+
+def _for_slurm(arguments: Namespace, machine: Machine, plan: Plan | None, work: CpuSet) -> Export:
+    name = None if arguments.machine else os.uname().nodename.partition(".")[0]
+    if arguments.name is not None:
+        name = parse_flag("--name", arguments.name, slurm.node_name)
+    socket, gpus = arguments.socket or "package", _gpus(arguments, machine)
+    if arguments.tool == "gres":
+        return slurm.gres(machine, gpus, name, socket)
+    reserved = sum(hugepages.reserved(machine, plan if arguments.profile else None).values())
+    memory = sum(node.memory or 0 for node in machine.nodes) - reserved
+    return slurm.node(machine, work, name or "DEFAULT", socket, memory, len(gpus))
+
+
+def _rank_map(arguments: Namespace, machine: Machine, work: CpuSet) -> Export:
+    if not arguments.ranks:
+        raise InputError("say how many ranks run on this host, such as --ranks 8")
+    count = parse_flag("--ranks", arguments.ranks, values.cpu_count)
+    nics = ranks.fabric(machine.devices) if arguments.machine else job.usable_nics(Host(), machine)
+    placed = ranks.place(machine, work, count, () if arguments.no_gpus else machine.gpus, nics)
+    rows, entries = [("RANK", "CPUS", "NODES", "GPUS", "NICS")], []
+    for number, rank in enumerate(placed):
+        nodes = machine.memory_nodes(rank.cpus)
+        gpus, cards = launchers.addresses(rank.gpus), launchers.addresses(rank.nics)
+        entries.append(
+            {"rank": number, "cpus": rank.cpus, "nodes": nodes, "gpus": gpus, "nics": cards}
+        )
+        names = (ranks.rdma_name(nic) or [*nic.names, nic.address][0] for nic in rank.nics)
+        rows.append(
+            (
+                str(number),
+                pack(rank.cpus),
+                pack(nodes),
+                ",".join(gpus) or "-",
+                ",".join(names) or "-",
+            )
+        )
+    return Export({"ranks": entries}, text.table(rows))

@@ -46,6 +46,7 @@ def _document(machine: Machine, roles: Mapping[str, CpuSet]) -> dict[str, object
         "devices": [
             {
                 "address": device.address,
+                "class": device.kind or None,
                 "node": device.node,
                 "names": device.names,
                 "drivers": device.drivers,
@@ -53,6 +54,7 @@ def _document(machine: Machine, roles: Mapping[str, CpuSet]) -> dict[str, object
             }
             for device in machine.devices
         ],
+        "gpus": [gpu.address for gpu in machine.gpus],
         "roles": roles,
         "warnings": machine.warnings,
     }

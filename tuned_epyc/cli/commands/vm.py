@@ -21,8 +21,8 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset, memory, xmlfile
 from tuned_epyc.machine.cpuset import CpuSet, pack
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy import hugepages, planner, selectors, values
-from tuned_epyc.policy.plan import LEFTOVER_POOL, Layout, Plan
+from tuned_epyc.policy import hugepages, planner, values
+from tuned_epyc.policy.plan import Layout, Plan
 from tuned_epyc.policy.values import format_size
 from tuned_epyc.workloads.vms import (
     batch,
@@ -139,6 +139,7 @@ def _demand(
         demand = reading.demand_of(domain, _default_page(arguments))
         demand, unknown = passthrough.with_devices(demand, domain, machine, aliases)
         job.notes += unknown
+        demand = replace(demand, is_spread=arguments.spread)
         return _with_pages_checked(demand, sizes, job.notes, is_resized=bool(arguments.memory))
 
 
@@ -205,12 +206,15 @@ def _usable_cpus(
     """A device names a place, so it chooses among the CPUs that VMs have anyway."""
     usual = machine.cpus - layout.housekeeping
     if layout.pools:
-        usual = layout.pools.get(LEFTOVER_POOL, cpuset.NO_CPUS)
+        usual = layout.unclaimed
     if not arguments.cpus:
         return usual
-    selector = parse_flag("--cpus", arguments.cpus, selectors.parse)
-    cpus = inputs.select(selector, machine, plan)
-    if not selector.uses("os", "pci") or selector.uses("role"):
+    request = inputs.request_of(arguments)
+    if request.is_counted and not request.where.uses("role"):
+        named = request.where.select(machine)
+        return request.fill(machine, named, named & usual)
+    cpus = inputs.select(request, machine, plan)
+    if not request.where.needs_devices or request.where.uses("role"):
         return cpus
     if not cpus & usual:
         raise FitError(

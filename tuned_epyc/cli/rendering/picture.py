@@ -87,8 +87,15 @@ def _body(machine: Machine, cores: Mapping[CpuSet, _Mark]) -> Iterator[str]:
     for domain in machine.domains:
         by_node[domain.node].append(domain)
     names: dict[int | None, list[str]] = defaultdict(list)
+    cards: dict[int | None, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for device in machine.devices:
-        names[device.node if len(machine.nodes) > 1 else machine.nodes[0].id] += device.names
+        home = device.node if len(machine.nodes) > 1 else machine.nodes[0].id
+        if device.kind == "gpu":
+            cards[home]["GPUs"].append(f"gpu:{machine.gpus.index(device)} ({device.address})")
+        elif device.kind == "infiniband":
+            cards[home]["InfiniBand"].append(" ".join(device.names) or device.address)
+        else:
+            names[home] += device.names
     l3_of, last_heading = index_by_cpu(machine.l3s), ""
     for node in [*by_node, *(node.id for node in machine.nodes if node.id not in by_node)]:
         packages = pack(frozenset(domain.package for domain in by_node[node]))
@@ -101,8 +108,12 @@ def _body(machine: Machine, cores: Mapping[CpuSet, _Mark]) -> Iterator[str]:
                 cell for d in by_node[node] for cell in _cells(d, l3_of, len(machine.l3s), cores)
             )
             yield flow(cells, "    ")
+        for kind, own in sorted(cards[node].items()) if node is not None else ():
+            yield wrap(", ".join(own), f"    {kind}: ")
         if node is not None and names[node]:
             yield wrap(_device_list(names[node]), "    devices: ")
+    for kind, own in sorted(cards[None].items()):
+        yield wrap(", ".join(own), f"{kind} in no node: ")
     if names[None]:
         yield wrap(_device_list(names[None]), "devices in no node: ")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from tuned_epyc.machine.cpuset import pack
 
@@ -51,6 +51,13 @@ def flow(pieces: Iterable[tuple[str, int]], lead: str, colour: str = "") -> str:
         lines[-1] += piece
         used += length
     return "\n".join(line.rstrip() for line in lines)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the heading."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([paint(lines[0], BOLD), *lines[1:]])
 
 
 def print_json(document: Mapping[str, object]) -> None:

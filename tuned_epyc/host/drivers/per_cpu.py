@@ -34,14 +34,17 @@ class PerCpuDriver(Driver[K]):
     def _write(self, setting: K) -> None:
         """One CPU that refuses does not stop the others."""
         refusals = []
-        for path in self._files(setting).values():
+        for cpu, path in self._files(setting).items():
             try:
                 if path in self.originals and not self.is_met(setting, self.host.read(path)):
-                    self.host.write(path, setting.value)
+                    self.write(cpu, path, setting.value)
             except OSError as error:
                 refusals.append(error)
         if refusals:
             raise refusals[0]
+
+    def write(self, cpu: int, path: str, value: str) -> None:
+        self.host.write(path, value)
 
     def original_of(self, path: str) -> str:
         return self.host.read(path)
@@ -57,7 +60,7 @@ class PerCpuDriver(Driver[K]):
         cpu, value = original
         try:
             if self.original_of(key) != value:
-                self.host.write(key, value)
+                self.write(cpu, key, value)
         except OSError as error:
             self.context.wait_for_offline(frozenset([cpu]))
             if error.errno != errno.ENOENT:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import errno
+
+from tuned_epyc.host import cpuset_partition
 from tuned_epyc.host.drivers.base import Finding, ValueDriver
 from tuned_epyc.host.drivers.knobs import KnobDriver
 from tuned_epyc.host.drivers.per_cpu import PerCpuDriver
@@ -20,6 +23,19 @@ class QuietKnobDriver(KnobDriver):
 class DeadlineServerDriver(PerCpuDriver[DeadlineServer]):
     name = "deadline_servers"
     handles = (DeadlineServer,)
+
+    def write(self, cpu: int, path: str, value: str) -> None:
+        """Linux 6.12 loses count of the servers in a balancer whenever it rebuilds another one.
+
+        It then refuses to lower their time, until their own balancer is new.
+        """
+        try:
+            self.host.write(path, value)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            with cpuset_partition.new_balancer(self.host, cpu):
+                self.host.write(path, value)
 
 
 class WatchdogDriver(ValueDriver[Unwatched]):

@@ -38,6 +38,7 @@ class Demand:
     may_split: bool = True  # Its one cell may become several.
     unit: int = ORDINARY_UNIT  # New cells of ordinary memory get multiples of this.
     is_realtime: bool = False
+    is_spread: bool = False  # It wants the most nodes and L3s, not the fewest.
     device_nodes: tuple[int, ...] = ()  # The host node of each device that is passed through.
     pins: tuple[int, ...] = ()  # The host CPU of each vCPU now, if each has exactly one.
     emulator: CpuSet = NO_CPUS

@@ -92,6 +92,8 @@ class Placer:
         """Lower is better. Equal parts are worth one more L3, since a guest can be shown them."""
         far = shortfalls.far_devices(demand, placement)
         parts = Counter(self._l3_of[cpu] for cpu in placement.cpus)
+        if demand.is_spread:
+            return far, -len(placement.nodes), -len(parts) - 1 / (1 + max(parts.values()))
         return far, len(placement.nodes), len(parts) + 1.5 * (len(set(parts.values())) > 1)
 
     def _best(self, demand: Demand, size: int, awaited: CpuSet) -> Placement | None:
@@ -108,7 +110,10 @@ class Placer:
             )
 
         whole = [self._seat_cells(demand, size, node.id) for node in self._machine.nodes]
-        whole += [self._packed(seats) for seats in whole if len(seats) > 1]
+        if demand.is_spread:
+            whole += self._splits(demand, size)
+        else:
+            whole += [self._packed(seats) for seats in whole if len(seats) > 1]
         for seatings in (whole, self._splits(demand, size)):
             found = (self._complete(demand, seats, size) for seats in seatings if seats)
             if best := min(filter(None, found), key=rank, default=None):
@@ -118,11 +123,13 @@ class Placer:
     def _seat_cells(self, demand: Demand, size: int, home: int) -> list[_Seat]:
         """Each cell goes to the node of its devices, or as near to home as it fits."""
         machine, threads = self._machine, self._threads_of(demand)
-        free, spare, seats = self._free, self._spare.copy(), {}
+        free, spare, seats = self._free, self._spare.copy(), dict[int, _Seat]()
         nearest = sorted(machine.node_by_id, key=machine.node_by_id[home].distance)
         cells = sorted(enumerate(demand.cells), key=lambda pair: -len(pair[1].vcpus))
         for index, cell in cells:
             count, pages = len(cell.vcpus) // threads, _by_size(cell.banks, size)
+            if demand.is_spread:
+                nearest.sort(key=[node for _, node, _ in seats.values()].count)
             for node in (*cell.device_nodes, *nearest) if len(cells) > 1 else [home]:
                 local = free & machine.node_by_id[node].cpus
                 has_memory = all(spare[node, own] >= amount for own, amount in pages.items())
@@ -130,7 +137,8 @@ class Placer:
                     break
             else:
                 return []
-            cores = allocation.take_equal_parts(machine, local, count) if count else []
+            take = allocation.take_spread if demand.is_spread else allocation.take_equal_parts
+            cores = take(machine, local, count) if count else []
             free -= union(cores)
             spare.subtract({(node, own): amount for own, amount in pages.items()})
             seats[index] = cell, node, cores
@@ -162,7 +170,8 @@ class Placer:
             sorted(usable, key=lambda node: -room[node]),
             sorted(usable, key=lambda node: node not in demand.device_nodes),
         ]
-        for span in range(2, min(len(usable), count, bank.amount // unit) + 1):
+        spans = range(2, min(len(usable), count, bank.amount // unit) + 1)
+        for span in reversed(spans) if demand.is_spread else spans:
             fitting = [
                 nodes
                 for nodes in dict.fromkeys(tuple(sorted(order[:span])) for order in orders)
@@ -176,16 +185,21 @@ class Placer:
                 amounts = [share * unit for share in shares]
                 roomiest = max(range(span), key=lambda at: room[nodes[at]] - shares[at])
                 amounts[roomiest] += bank.amount - sum(amounts)
-                for taken in self._core_splits(nodes, count):
+                for taken in self._core_splits(nodes, count, demand.is_spread):
                     yield list(_new_cells(bank, amounts, taken, self._threads_of(demand)))
             if fitting:
                 return
 
-    def _core_splits(self, nodes: Sequence[int], count: int) -> Iterator[dict[int, list[CpuSet]]]:
+    def _core_splits(
+        self, nodes: Sequence[int], count: int, is_spread: bool
+    ) -> Iterator[dict[int, list[CpuSet]]]:
         """The cells are equal, or as unequal as the fewest L3s make them."""
         machine = self._machine
         free = [self._free & machine.node_by_id[node].cpus for node in nodes]
         even = spare_memory.even_shares(count, [len(cpus) // self._threads for cpus in free])
+        if is_spread:
+            yield {n: allocation.take_spread(machine, f, k) for n, f, k in zip(nodes, free, even)}
+            return
         packed = allocation.take_cores(machine, union(free), count)
         for shares in (even, [sum(core <= cpus for core in packed) for cpus in free]):
             if all(shares):

@@ -31,6 +31,8 @@ def of(demand: Demand, placement: Placement, machine: Machine) -> Iterator[str]:
         yield f"is on node {pack(placement.nodes)}, away from a device on node {pack(far)}: {why}"
     elif cells := frozenset(_cells_far_from_devices(demand, placement)):
         yield f"has cell {pack(cells)} on another node than a device below its expander bus"
+    if demand.is_spread:
+        return
     cores, cpus = demand.vcpus // placement.threads, frozenset(placement.cpus)
     l3s = sum(1 for domain in machine.domains if domain.cpus & cpus)
     if l3s > (needed := _fewest((len(domain.cores) for domain in machine.domains), cores)):

@@ -1,0 +1,1 @@
+"""tuned-epyc run starts its command through these modules."""
