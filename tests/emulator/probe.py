@@ -109,6 +109,42 @@ def quiet():
     return {**{os.path.basename(p): read(p) for p in paths}, **values, "stopped": sorted(stopped)}
 
 
+def power():
+    names = (
+        "power/pm_qos_resume_latency_us",
+        *(f"cpufreq/scaling_{n}" for n in ("governor", "min_freq", "max_freq")),
+    )
+    return [
+        " ".join(read(f"/sys/devices/system/cpu/cpu{cpu}/{name}") for name in names)
+        for cpu in range(16)
+    ]
+
+
+def deep_sleeps():
+    return [
+        int(read(f"/sys/devices/system/cpu/cpu{cpu}/cpuidle/state2/usage") or 0)
+        for cpu in range(16)
+    ]
+
+
+def resctrl():
+    """Gives the CPUs and the lines of each group, without the kernel's padding."""
+    folders = map(os.path.dirname, glob("/sys/fs/resctrl/**/schemata", recursive=True))
+    return {
+        os.path.basename(f): [
+            read(f"{f}/cpus_list"),
+            *sorted(re.sub(r"(?<==)[ 0]+(?=\w)", "", read(f"{f}/schemata")).split()),
+        ]
+        for f in folders
+    }
+
+
+def queue_counts():
+    return {
+        os.path.basename(nic): len(glob(f"{nic}/queues/rx-*")) for nic in glob("/sys/class/net/en*")
+    }
+
+
 def system_cpus():
     return cpus(read("/sys/fs/cgroup/system.slice/cpuset.cpus.effective") or "0-15")
 

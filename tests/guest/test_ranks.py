@@ -86,7 +86,7 @@ def test_a_slurm_node_with_gpus(boot):
     )
     server.run(recipe("A Slurm node with GPUs"))
     server.attempt("timeout 90 sh -c 'until sinfo -h -o %T | grep -x idle; do sleep 2; done'")
-    node = server.run("scontrol show node guest; tail -20 /var/log/slurm/*.log")
+    node = server.run("scontrol show node guest; tail -n 20 /var/log/slurm/*.log")
     assert (
         "State=IDLE " in node and "Gres=gpu:2(S:0-1)" in node and "CPUSpecList=0-1,8-9" in node
     ), node

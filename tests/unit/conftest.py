@@ -42,10 +42,22 @@ def never_tune_this_machine(monkeypatch):
 
         return call
 
-    for name in ("write", "save", "make_folder", "symlink", "remove", "remove_if_empty"):
+    for name in (
+        "write",
+        "save",
+        "make_folder",
+        "symlink",
+        "remove",
+        "remove_if_empty",
+        "make_group",
+        "remove_group",
+    ):
         monkeypatch.setattr(Host, name, within_a_folder(getattr(Host, name)))
     for name in (
         "set_affinity",
+        "mount",
+        "unmount",
+        "ask_link",
         "call_systemd",
         "get_from_systemd",
         "call_tuned",

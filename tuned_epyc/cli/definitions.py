@@ -91,6 +91,9 @@ COMMANDS = {
         "show the units, containers and VMs in each pool, with their load and memory",
         (
             _flag("--all", "list all of them, not only what fits on a screen"),
+            _flag(
+                "--monitor-quiet", "read the cache counters of quiet pools too, which wakes them"
+            ),
             Argument(
                 "--seconds", "measure the load this long (default: 0.3)", metavar="N", default="0.3"
             ),

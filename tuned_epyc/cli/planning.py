@@ -60,4 +60,4 @@ def load(names: str, machine: Machine, **choices: Any) -> Profile:
 def plan_here(profile: Profile, machine: Machine) -> Plan:
     host = Host()
     previous = plans.previous(host, profile.name, machine, partial(print, file=sys.stderr))
-    return make_plan(profile, machine, facts.gather(host, machine), previous)
+    return make_plan(profile, machine, facts.gather(host, machine, profile.plugins), previous)

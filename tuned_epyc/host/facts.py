@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Container
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host import cgroups, config_files, kernel, unit_names
 from tuned_epyc.host.drivers.boot import NOHZ_FULL
 from tuned_epyc.host.drivers.hugepages import HugepageDriver, by_pool
 from tuned_epyc.host.journal import Journal, JournalError
+from tuned_epyc.host.reconciler import DRIVERS
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine import memory
@@ -18,7 +20,7 @@ from tuned_epyc.policy.plan import Facts
 from tuned_epyc.policy.settings import pool_slice
 
 
-def gather(host: Host, machine: Machine) -> Facts:
+def gather(host: Host, machine: Machine, plugins: Container[str] = ()) -> Facts:
     originals = {}
     with contextlib.suppress(JournalError):  # Apply and verify report it.
         originals = by_pool(Journal(host).part(HugepageDriver.name).originals)
@@ -35,6 +37,11 @@ def gather(host: Host, machine: Machine) -> Facts:
         manager_cpus=config_files.manager_affinity(host),
         busy_slices=_slices_in_use(host),
         offline_cpus=offline_cpus(host),
+        surveys={
+            plugin: found
+            for driver in DRIVERS
+            if (plugin := driver.handles[0].plugin) in plugins and (found := driver.survey(host))
+        },
         page_room=page_room(host, machine),
         original_pages=originals,
         surplus_pages={

@@ -10,6 +10,7 @@ from dataclasses import replace
 from tuned_epyc.errors import EpycError, HostError
 from tuned_epyc.host import facts, plans, reconciler
 from tuned_epyc.host.drivers.base import Finding
+from tuned_epyc.host.drivers.channels import QueueDriver
 from tuned_epyc.host.events import Watcher
 from tuned_epyc.host.journal import JOURNAL, LOCK, locked, write_again
 from tuned_epyc.host.lookout import Lookout
@@ -17,7 +18,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
 from tuned_epyc.policy.plan import NO_PLAN, Plan, Problem, Profile, Remark
 from tuned_epyc.policy.planner import make_plan
-from tuned_epyc.policy.settings import CpuSetting, Hugepages, SuspendedIrqbalance
+from tuned_epyc.policy.settings import CpuSetting, Hugepages, Queues, SuspendedIrqbalance
 
 _SELF = "tuned-epyc"
 
@@ -135,9 +136,7 @@ class Keeper:
             self._pending |= self._lookout.read_again()
             previous = self._previous()
             try:
-                plan, notes, pending = reconciler.converge(
-                    host, previous, self._plan_after(previous), self._pending
-                )
+                plan, notes, pending = self._converge(previous)
             finally:
                 if self._journal is not None:
                     self._journal = host.get(JOURNAL) or (
@@ -148,6 +147,15 @@ class Keeper:
             self.plan, self._pending = plan, pending
             self._say_what_is_new([*plan.problems, *plan.notes, *notes, *failed_before])
             self._remember()
+
+    def _converge(self, previous: Plan) -> reconciler.Outcome:
+        """A NIC gets other IRQs with its queues, so the plan is then made again."""
+        plan = self._plan_after(previous)
+        if plan.of(Queues) or previous.of(Queues):
+            reconciler.converge(self._host, previous, plan, self._pending, [QueueDriver])
+            self._pending |= self._lookout.read_again()
+            plan = self._plan_after(previous)
+        return reconciler.converge(self._host, previous, plan, self._pending)
 
     def _remember(self) -> None:
         try:
@@ -164,7 +172,8 @@ class Keeper:
 
     def _plan_after(self, previous: Plan) -> Plan:
         machine = self._lookout.machine
-        known = replace(facts.gather(self._host, machine), page_room=self._page_room)
+        plugins = self._profile.plugins | {section.plugin for section in previous.sections}
+        known = replace(facts.gather(self._host, machine, plugins), page_room=self._page_room)
         return make_plan(self._profile, machine, known, previous)
 
     def _record(self, error: EpycError) -> None:

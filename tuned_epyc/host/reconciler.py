@@ -10,6 +10,8 @@ from tuned_epyc.errors import HostError
 from tuned_epyc.host import plans
 from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
 from tuned_epyc.host.drivers.boot import BootDriver
+from tuned_epyc.host.drivers.cache import CacheDriver
+from tuned_epyc.host.drivers.channels import QueueDriver
 from tuned_epyc.host.drivers.eviction import EvictionDriver
 from tuned_epyc.host.drivers.hugepages import HugepageDriver
 from tuned_epyc.host.drivers.irqbalance import IrqbalanceDriver
@@ -18,6 +20,7 @@ from tuned_epyc.host.drivers.knobs import KnobDriver
 from tuned_epyc.host.drivers.kthreads import KernelThreadDriver
 from tuned_epyc.host.drivers.masks import MaskDriver
 from tuned_epyc.host.drivers.nic_queues import NapiDriver, TransmitMapDriver
+from tuned_epyc.host.drivers.power import PowerDriver
 from tuned_epyc.host.drivers.quiet import DeadlineServerDriver, QuietKnobDriver, WatchdogDriver
 from tuned_epyc.host.drivers.services import ServiceDriver
 from tuned_epyc.host.drivers.slices import SliceDriver
@@ -33,6 +36,7 @@ DRIVERS: Sequence[type[Driver[Any]]] = (
     KnobDriver,
     HugepageDriver,
     IrqbalanceDriver,
+    QueueDriver,
     NapiDriver,
     KernelThreadDriver,
     IrqDriver,
@@ -44,6 +48,8 @@ DRIVERS: Sequence[type[Driver[Any]]] = (
     EvictionDriver,
     QuietKnobDriver,
     WatchdogDriver,
+    PowerDriver,
+    CacheDriver,
     BootDriver,
 )
 
@@ -54,7 +60,13 @@ class Outcome(NamedTuple):
     pending: Pending
 
 
-def converge(host: Host, previous: Plan, plan: Plan, pending: Pending = EVERYTHING) -> Outcome:
+def converge(
+    host: Host,
+    previous: Plan,
+    plan: Plan,
+    pending: Pending = EVERYTHING,
+    kinds: Sequence[type[Driver[Any]]] = DRIVERS,
+) -> Outcome:
     """Restores what the plan no longer wants, and writes what is new or was disturbed.
 
     The caller holds the journal's lock.
@@ -62,7 +74,7 @@ def converge(host: Host, previous: Plan, plan: Plan, pending: Pending = EVERYTHI
     if plan.layout != previous.layout:
         pending |= Pending(Cause.CPU_HOTPLUG)
     context = Context(host, pending)
-    drivers = [kind(context) for kind in DRIVERS]
+    drivers = [kind(context) for kind in kinds]
     before = {setting.key: setting for setting in previous.settings}
     amended: dict[str, Setting] = {}
     for driver in reversed(drivers):

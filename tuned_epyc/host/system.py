@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tuned_epyc.errors import HostError
@@ -15,6 +15,7 @@ from tuned_epyc.machine.tree import Tree
 SECONDS = 30
 STATE_FOLDER = "/run/tuned-epyc"
 APPLIED_PLAN = f"{STATE_FOLDER}/plan.json"
+_SIOCETHTOOL = 0x8946
 SYSTEMD = "org.freedesktop.systemd1"
 
 
@@ -59,6 +60,33 @@ class Host(Tree):
     def remove_if_empty(self, folder: str) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(self.path(folder))
+
+    def make_group(self, folder: str) -> None:
+        """In the kernel's own filesystems, a folder comes and goes with its files."""
+        os.mkdir(self.path(folder))
+
+    def remove_group(self, folder: str) -> None:
+        os.rmdir(self.path(folder))
+
+    def mount(self, kind: str, folder: str) -> None:
+        _run(["mount", "-t", kind, kind, self.path(folder)])
+
+    def unmount(self, folder: str) -> None:
+        """It is lazy, since the caller still holds the folder's lock."""
+        _run(["umount", "--lazy", self.path(folder)])
+
+    def ask_link(self, link: str, request: Sequence[int]) -> list[int]:
+        """Makes one of ethtool's requests, which are all 32-bit numbers here."""
+        import array
+        import fcntl
+        import socket
+        import struct
+
+        data = array.array("I", request)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as handle:
+            pointer = struct.pack("16sP16x", os.fsencode(link), data.buffer_info()[0])
+            fcntl.ioctl(handle, _SIOCETHTOOL, pointer)
+        return data.tolist()
 
     def affinity(self, thread: int) -> set[int]:
         return os.sched_getaffinity(thread)

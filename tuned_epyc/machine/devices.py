@@ -37,6 +37,12 @@ def transmit_map_files(tree: Tree, link: str) -> list[str]:
     return [f"{folder}/tx-{queue}/xps_cpus" for queue in tree.numbered(folder, "tx-")]
 
 
+def link_with_index(tree: Tree, ifindex: int) -> str | None:
+    """A link keeps its index when it is renamed."""
+    links = tree.entries(NET_FOLDER)
+    return next((n for n in links if tree.get(f"{NET_FOLDER}/{n}/ifindex") == str(ifindex)), None)
+
+
 def with_devices(machine: Machine, tree: Tree) -> Machine:
     own, stacked = _class_entries(tree)
     unclaimed = set(tree.numbered("/proc/irq"))

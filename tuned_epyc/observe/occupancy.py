@@ -14,7 +14,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.machine.sysfs import online_cpus
-from tuned_epyc.observe import usage
+from tuned_epyc.observe import cache_use, usage
 from tuned_epyc.observe.usage import Workload
 from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, Plan, pool_role
 from tuned_epyc.policy.settings import PoolService
@@ -47,6 +47,8 @@ class PoolUsage(NamedTuple):
     load: float
     free: CpuSet
     users: Sequence[Usage]  # The busiest come first.
+    cache: int | None = None  # Bytes of L3, where the hardware counts them.
+    bandwidth: float | None = None  # Bytes a second.
 
     @property
     def memory(self) -> Mapping[int, int]:
@@ -92,14 +94,21 @@ def residents(host: Host, plan: Plan) -> list[Resident]:
     return found
 
 
-def measure(host: Host, machine: Machine, plan: Plan, seconds: float) -> list[PoolUsage]:
+def measure(
+    host: Host, machine: Machine, plan: Plan, seconds: float, *, monitors_quiet: bool = False
+) -> list[PoolUsage]:
     """Reading the memory takes part of the time that the load needs."""
     found = residents(host, plan)
+    folders = cache_use.sources(host, plan, even_if_quiet=monitors_quiet)
+    counted = {role: cache_use.read(host, own) for role, own in folders.items()}
     started, times = time.monotonic(), usage.cpu_times(host)
     used = [_cpu_seconds(host, resident.workload) for resident in found]
     memories = [usage.memory_by_node(host, resident.workload) for resident in found]
     time.sleep(max(0.0, started + seconds - time.monotonic()))
     elapsed, times = time.monotonic() - started, usage.cpu_times(host) - times
+    caches = {
+        role: cache_use.since(host, folders[role], old, elapsed) for role, old in counted.items()
+    }
     users = [
         Usage(resident, max(0.0, _cpu_seconds(host, resident.workload) - before) / elapsed, memory)
         for resident, before, memory in zip(found, used, memories)
@@ -114,6 +123,7 @@ def measure(host: Host, machine: Machine, plan: Plan, seconds: float) -> list[Po
             sum(busy.get(cpu, 0) for cpu in cpus),
             frozenset(cpu for cpu in cpus if busy.get(cpu, 1) < _FREE_BELOW),
             [user for user in users if user.resident.role == role],
+            *caches.get(role, (None, None)),
         )
         for role, cpus in {**roles, ANYWHERE: machine.cpus}.items()
     ]

@@ -45,7 +45,7 @@ class EpycFunction(base.Function):  # type: ignore[misc]
 def cpus(text: str) -> str:
     try:
         selector = selectors.parse_without_roles(text)
-        machine = planned_machine.get() or source.load("/", devices=selector.uses("os", "pci"))
+        machine = planned_machine.get() or source.load("/", devices=selector.needs_devices)
         return cpuset.pack(selector.select(machine))
     except EpycError as error:
         raise InputError(f"${{f:epyc_cpus:{text[:80]}}}: {error}") from None

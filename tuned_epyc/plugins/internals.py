@@ -31,6 +31,7 @@ class Unit(Protocol):
     enabled: bool
     options: MutableMapping[str, str]
     devices: str
+    devices_udev_regex: str | None
     cpuinfo_regex: str | None
     uname_regex: str | None
 
@@ -53,6 +54,7 @@ class LoadReport:
         self.refusal = ""
         self.notes: list[Remark] = []
         self.variables: Mapping[str, str] = {}
+        self.taken_over: dict[str, dict[str, str]] = {}  # The options of [cpu], by section.
 
 
 class Load(NamedTuple):

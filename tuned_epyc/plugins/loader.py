@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pkgutil
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,10 @@ from tuned_epyc.errors import InputError, quote
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.plugins import internals, locate
 from tuned_epyc.plugins.internals import LoadedProfile, Unit, Variables
-from tuned_epyc.policy import rivals
+from tuned_epyc.policy import power, rivals
 from tuned_epyc.policy.plan import Profile, Section
 from tuned_epyc.policy.planner import POLICIES
+from tuned_epyc.policy.settings import Power
 
 # Set while the command plans. In the daemon it stays unset, and each call reads the host anew.
 planned_machine: ContextVar[Machine | None] = ContextVar("planned_machine", default=None)
@@ -115,6 +117,7 @@ def load(
         loaded = _load(names, search, variables)
         units = loaded.units.values()
         started = sorted((unit for unit in units if _is_started(unit, cpuinfo)), key=priority_of)
+        take_over_cpu_options(loaded, cpuinfo)
         for unit in started:
             unit.options.pop("priority", None)
         sections = [section_of(unit, unit.type, unit.devices, variables) for unit in started]
@@ -145,7 +148,35 @@ def profile_of(
         report.variables,
         report.refusal,
         tuple(report.notes),
+        tuple(
+            Section(name, Power.plugin, _expanded(options, variables))
+            for name, options in report.taken_over.items()
+        ),
     )
+
+
+def take_over_cpu_options(loaded: LoadedProfile, cpuinfo: str = "") -> None:
+    """Beside epyc_power, [cpu] must not set the same knobs. It runs before TuneD starts [cpu]."""
+    units, report = loaded.units.values(), internals.report_of(loaded)
+    if report.taken_over or not any(
+        u.type == Power.plugin and _is_active(u, cpuinfo) for u in units
+    ):
+        return
+    stock = (unit for unit in units if unit.type == "cpu" and _is_active(unit, cpuinfo))
+    for unit in sorted(stock, key=priority_of):
+        # Only udev can tell which CPUs such a section has, so it keeps all but the global limit.
+        names = power.STOCK_OPTIONS[: 1 if unit.devices_udev_regex else None]
+        taken = {name: unit.options.pop(name) for name in names if name in unit.options}
+        report.taken_over[unit.name] = {**taken, "devices": unit.devices or "*"}
+        unit.options["force_latency"] = "none"  # Without it, older TuneD sets a limit of its own.
+
+
+def _expanded(options: MutableMapping[str, str], variables: Variables) -> dict[str, str]:
+    """It expands them in place too, for the reason that section_of gives."""
+    for key, value in options.items():
+        with contextlib.suppress(TunedException):  # The text stays, and our parsers report it.
+            options[key] = variables.expand(value)
+    return dict(options)
 
 
 def _plugin_folders() -> list[str]:
@@ -166,12 +197,7 @@ def section_of(unit: Any, plugin: str, devices: str | None, variables: Variables
     After refusing a profile, TuneD applies the old one again with the new one's variables. The
     old one's options are the same objects as before, so this keeps them as they were.
     """
-    options = unit.options
-    for key, value in options.items():
-        try:
-            options[key] = variables.expand(value)
-        except TunedException:  # The text stays, and our parsers report it.
-            continue
+    options = _expanded(unit.options, variables)
     # TuneD takes these for itself, and would ignore them here. The policy reports them.
     taken = {name: getattr(unit, name) for name in _DEVICE_OPTIONS}
     taken["devices"] = None if devices == "*" else devices

@@ -51,6 +51,9 @@ class Session:
             if cls.active:
                 cls.active.close()
             cls.active = cls()
+            with cls.active._guard("read the [cpu] sections"):
+                if loaded := internals.profile_being_applied():
+                    loader.take_over_cpu_options(loaded)
         return cls.active
 
     def add(self, section: Section, variables: Variables) -> None:

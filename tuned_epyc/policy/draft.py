@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tuned_epyc.errors import EpycError
-from tuned_epyc.machine.cpuset import CpuSet
+from tuned_epyc.errors import EpycError, InputError
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy.plan import Allotment, Facts, Layout, Plan, Problem, Remark, S
+from tuned_epyc.policy.options import Option, Options
+from tuned_epyc.policy.plan import Allotment, Facts, Layout, Plan, Problem, Remark, S, Section
 from tuned_epyc.policy.selectors import Selector
 from tuned_epyc.policy.settings import Setting
 
@@ -24,6 +25,7 @@ class Draft:
     allotments: Mapping[str, Allotment]
     dormant: Mapping[str, Allotment]
     unedited: Collection[str]  # These sections have the options that they had.
+    taken_over: Sequence[Section]  # The stock sections whose options are ours to set.
     last_found: dict[str, list[str]] = field(default_factory=dict)
     settings: list[Setting] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
@@ -40,11 +42,32 @@ class Draft:
     def note(self, section: str, message: str) -> None:
         self.notes.append(Remark(section, message))
 
-    def select(self, option: str, selector: Selector) -> CpuSet:
+    def select(self, option: str, selector: Selector, *, whole_cores: bool = False) -> CpuSet:
         try:
-            return selector.select(self.machine, self.layout.roles)
+            return selector.select(
+                self.machine, self.layout.whole_roles if whole_cores else self.layout.roles
+            )
         except EpycError as error:
             raise error.about(option) from None
+
+    def claims(
+        self, sections: Sequence[Options], option: Option[Selector]
+    ) -> Iterator[tuple[Options, CpuSet]]:
+        """A CPU belongs to the first section that names it. A pool brings its unused siblings."""
+        taken = NO_CPUS
+        for options in sections:
+            try:
+                if not (selector := options.get(option)):
+                    raise InputError(f"it needs {option.name}, such as {option.name}=pool:NAME")
+                named = self.select(option.name, selector, whole_cores=True)
+            except EpycError as error:
+                self.problem(options.section, error)
+                continue
+            if named <= taken:
+                self.note(options.section, "earlier sections have all its CPUs, so it sets nothing")
+            else:
+                yield options, named - taken
+            taken |= named
 
     @contextmanager
     def reporting(self, section: str) -> Iterator[None]:

@@ -9,7 +9,15 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from tuned_epyc.errors import FitError, InputError, WaitingError, counted, quote, some
+from tuned_epyc.errors import (
+    ConflictError,
+    FitError,
+    InputError,
+    WaitingError,
+    counted,
+    quote,
+    some,
+)
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
 from tuned_epyc.machine.model import Device, Machine
 from tuned_epyc.policy import nic_queues, selectors, values
@@ -83,7 +91,7 @@ MATCH = Option(
 CPUS = Option("cpus", _parse_cpus, "auto", "A selector, auto, or none for hands off")
 NODE = Option("node", _parse_node, "device", "device, any or a node's number")
 SPREAD = Option("spread", values.one_of("core", "none"), "core", "core: one CPU a queue; none: all")
-OPTIONS = (MATCH, CPUS, NODE, SPREAD)
+OPTIONS = (MATCH, CPUS, NODE, SPREAD, nic_queues.QUEUES)
 
 
 def plan(draft: Draft, sections: Sequence[Options]) -> None:
@@ -91,6 +99,8 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
     routing = []
     for options, devices in _owners(draft, sections):
         with draft.reporting(options.section):
+            if options[CPUS] == "none" and options[nic_queues.QUEUES] != "keep":
+                raise ConflictError("queues needs IRQs to follow; remove it, or cpus=none")
             if options[CPUS] != "none":
                 routes += _unplaced_routes(draft, options, devices)
                 routing.append(options.section)
@@ -184,8 +194,9 @@ def _unplaced_routes(draft: Draft, options: Options, devices: list[Device]) -> l
         if home not in targets:
             targets[home] = _target(machine, cpus, home)
         allowed, reason = targets[home]
-        if is_on_housekeeping and node == "device":
+        if is_on_housekeeping and node == "device" and not nic_queues.follow_cpus(options, device):
             allowed, reason = _widened_if_crowded(machine, device, cpus, allowed) or targets[home]
+        irqs = nic_queues.fit(draft, options, device, allowed)
         routes += [
             Route(
                 options.section,
@@ -201,7 +212,7 @@ def _unplaced_routes(draft: Draft, options: Options, devices: list[Device]) -> l
                 spread=spread,
                 managed=irq.managed,
             )
-            for irq in device.irqs
+            for irq in irqs
         ]
     return routes
 
@@ -227,6 +238,7 @@ def _widened_if_crowded(
 
 def _place(draft: Draft, routes: list[Route]) -> list[Route]:
     """Routes that still hold stay where they are, so a new device moves no other."""
+    refitted = nic_queues.refitted_devices(draft)
     previous = {route.key: route for route in draft.previous.of(Route)}
     spreader = Spreader(draft.machine)
     placed = {}
@@ -237,7 +249,7 @@ def _place(draft: Draft, routes: list[Route]) -> list[Route]:
         learned = old if old and old.irq == route.irq else route
         if route.managed or learned.managed:
             placed[route.key] = replace(route, managed=True)
-        elif old and _still_holds(old, route):
+        elif old and route.device not in refitted and _still_holds(old, route):
             placed[route.key] = replace(route, cpus=old.cpus, pending_at=learned.pending_at)
             if route.spread:
                 spreader.count(route.device, min(old.cpus))

@@ -1,4 +1,4 @@
-"""Keeps a NIC's transmit maps and NAPI threads beside the interrupts of their queues."""
+"""Fits a NIC's queues to its CPUs, and keeps its transmit maps and NAPI threads beside them."""
 
 from __future__ import annotations
 
@@ -6,17 +6,71 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
+from tuned_epyc.errors import InputError
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
-from tuned_epyc.machine.model import Link, Machine, index_by_cpu
+from tuned_epyc.machine.model import Device, Irq, Link, Machine, index_by_cpu
+from tuned_epyc.policy import values
 from tuned_epyc.policy.draft import Draft
-from tuned_epyc.policy.settings import KernelThreads, NapiThreads, Route, TransmitMaps
+from tuned_epyc.policy.options import Option, Options
+from tuned_epyc.policy.settings import KernelThreads, NapiThreads, Queues, Route, TransmitMaps
+
+_Named = TypeVar("_Named", Irq, Route)
 
 # Only its name says which queue an IRQ serves. The first pattern that a NIC's names fit counts.
 _BOTH_WAYS = (r"(?:txrx|rxtx|tx-rx|fp|comp)-?(\d+)(?:@.*)?$",)
 _ANY_QUEUE = r"^(?!.*(?:async|ctrl|misc|event|mbx|mbox|mgmnt)).*-(\d+)(?:@.*)?$"
 _TRANSMIT = (*_BOTH_WAYS, r"(?:tx-|output\.)(\d+)$", _ANY_QUEUE)
 _RECEIVE = (*_BOTH_WAYS, r"(?:rx-|input\.)(\d+)$", _ANY_QUEUE)
+
+
+def _parse_queues(text: str) -> int | str:
+    if text.lower() in ("keep", "cpus"):
+        return text.lower()
+    try:
+        return values.cpu_count(text)
+    except InputError:
+        raise InputError("write keep, a number of queues, or cpus for one to each CPU") from None
+
+
+QUEUES = Option("queues", _parse_queues, "keep", "keep, a number, or cpus for one to each CPU")
+
+
+def follow_cpus(options: Options, device: Device) -> bool:
+    return options[QUEUES] == "cpus" and bool(device.links)
+
+
+def fit(draft: Draft, options: Options, device: Device, allowed: CpuSet) -> Sequence[Irq]:
+    """Plans the number of queues. Gives the IRQs with those of the queues in use first."""
+    asked, section = options[QUEUES], options.section
+    if asked == "keep" or not device.links:
+        return device.irqs
+    earlier = {
+        own.ifindex: own.count for own in draft.previous.of(Queues) if own.section == section
+    }
+    for link in device.links:
+        count, reason = asked, f"queues={asked}"
+        if not isinstance(count, int):
+            # A change restarts the link, which CPU hotplug must not cause.
+            is_steady = draft.facts.offline_cpus and section in draft.unedited
+            count = max(len(allowed), earlier.get(link.ifindex, 0) if is_steady else 0)
+            reason = "one for each of its CPUs"
+        is_exact = isinstance(asked, int)
+        draft.settings.append(
+            Queues(section, reason, device.address, link.name, link.ifindex, count, is_exact)
+        )
+    in_use = max(link.transmit_queues for link in device.links)
+    receive, transmit = (_in_queue_order(device.irqs, p)[:in_use] for p in (_RECEIVE, _TRANSMIT))
+    return list(dict.fromkeys([*receive, *transmit, *device.irqs]))
+
+
+def refitted_devices(draft: Draft) -> set[str]:
+    """Drivers keep the IRQs of unused queues, so these must be spread anew."""
+    before, now = (
+        {(q.address, q.ifindex, q.count) for q in own.of(Queues)} for own in (draft.previous, draft)
+    )
+    return {address for address, _, _ in now - before}
 
 
 def plan(draft: Draft, routes: Sequence[Route]) -> None:
@@ -33,14 +87,18 @@ def plan(draft: Draft, routes: Sequence[Route]) -> None:
                 _pair_napi_threads(draft, link, own)
 
 
-def _by_queue(routes: Sequence[Route], patterns: Iterable[str]) -> list[CpuSet]:
-    """Gives the CPUs of each queue's IRQ, or nothing where the names do not tell."""
+def _in_queue_order(irqs: Sequence[_Named], patterns: Iterable[str]) -> list[_Named]:
+    """Gives the IRQ of each queue, or nothing where the names do not tell."""
     for pattern in patterns:
-        matches = ((re.search(pattern, route.name.lower()), route) for route in routes)
-        numbered = [(int(match[1]), route.cpus) for match, route in matches if match]
+        matches = ((re.search(pattern, irq.name.lower()), irq) for irq in irqs)
+        numbered = [(int(match[1]), irq) for match, irq in matches if match]
         if numbered and len(dict(numbered)) == len(numbered):
-            return [cpus for _, cpus in sorted(numbered, key=lambda pair: pair[0])]
+            return [irq for _, irq in sorted(numbered, key=lambda pair: pair[0])]
     return []
+
+
+def _by_queue(routes: Sequence[Route], patterns: Iterable[str]) -> list[CpuSet]:
+    return [route.cpus for route in _in_queue_order(routes, patterns)]
 
 
 def _pair_transmit_maps(draft: Draft, link: Link, routes: Sequence[Route]) -> None:

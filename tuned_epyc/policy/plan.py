@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import or_
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tuned_epyc.errors import EpycError, FitError, HostError
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
@@ -66,6 +66,11 @@ class Profile:
     variables: Mapping[str, str] = field(default_factory=dict)
     refusal: str = ""  # Why tuned-adm would refuse it. TuneD's own start goes on regardless.
     notes: tuple[Remark, ...] = ()
+    taken_over: tuple[Section, ...] = ()  # What [cpu] would set, if epyc_power did not.
+
+    @property
+    def plugins(self) -> frozenset[str]:
+        return frozenset(section.plugin for section in self.sections)
 
 
 @dataclass(frozen=True)
@@ -186,6 +191,8 @@ class Facts:
     manager_cpus: CpuSet = NO_CPUS  # The CPUAffinity= of system.conf, if it has one.
     busy_slices: frozenset[str] = frozenset()  # Work runs in these pools, or is set up to.
     offline_cpus: CpuSet = NO_CPUS
+    # By plugin: what its driver has found. It looks only if the profile has that plugin.
+    surveys: Mapping[str, Any] = field(default_factory=dict)
     # By node: the bytes that are available, plus those that are in hugepages already.
     page_room: Mapping[int, int] = field(default_factory=dict)
     original_pages: Mapping[tuple[int, int], int] = field(default_factory=dict)  # By node and size.

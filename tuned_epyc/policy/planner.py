@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tuned_epyc.errors import ConflictError, InputError, UnknownNameError
 from tuned_epyc.machine.cpuset import union
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy import boot, hugepages, irq, numa, partition, rivals, selectors
+from tuned_epyc.policy import boot, cache, hugepages, irq, numa, partition, power, rivals, selectors
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.plan import NO_PLAN, Facts, Layout, Plan, Problem, Profile, Remark, Section
@@ -26,6 +26,8 @@ POLICIES: Mapping[str, Policy] = {
     "epyc_numa": Policy(numa.OPTIONS, numa.plan),
     "epyc_hugepages": Policy(hugepages.OPTIONS, hugepages.plan),
     "epyc_irq": Policy(irq.OPTIONS, irq.plan),
+    "epyc_power": Policy(power.OPTIONS, power.plan),
+    "epyc_cache": Policy(cache.OPTIONS, cache.plan),
 }
 
 
@@ -39,7 +41,7 @@ def make_plan(profile: Profile, machine: Machine, facts: Facts, previous: Plan =
     while True:
         wrong = dict.fromkeys(problem.section for problem in problems)
         sections = _last_good_sections(profile, previous, wrong)
-        draft = _draft(profile.name, sections, machine, facts, previous)
+        draft = _draft(profile, sections, machine, facts, previous)
         if not (misfits := _first_misfit(draft, profile, wrong)):
             break
         problems += misfits
@@ -80,15 +82,26 @@ def moved_by_repack(plan: Plan, machine: Machine) -> list[str]:
 
 
 def _draft(
-    name: str, sections: Sequence[Section], machine: Machine, facts: Facts, previous: Plan
+    profile: Profile, sections: Sequence[Section], machine: Machine, facts: Facts, previous: Plan
 ) -> Draft:
     unedited = {section.name for section in sections if section in previous.sections}
     layout, allotments, dormant = default_layout(machine), previous.allotments, previous.dormant
-    draft = Draft(name, machine, facts, previous, layout, allotments, dormant, unedited)
+    draft = Draft(
+        profile.name,
+        machine,
+        facts,
+        previous,
+        layout,
+        allotments,
+        dormant,
+        unedited,
+        profile.taken_over,
+    )
     for plugin, policy in POLICIES.items():
         parsed = (Options(s, policy.options) for s in sections if s.plugin == plugin)
         # What another release stored as good may not be good to this one.
-        if own := [options for options in parsed if not options.mistakes]:
+        own = [options for options in parsed if not options.mistakes]
+        if own or any(section.plugin == plugin for section in profile.taken_over):
             policy.plan(draft, own)
     boot.plan(draft)
     return draft

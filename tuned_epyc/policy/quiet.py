@@ -38,8 +38,6 @@ def plan(draft: Draft, options: Options) -> None:
         return
     reason = "it is a timer on each busy CPU"
     draft.settings.append(Unwatched(section, reason, "lockup watchdog", cpus))
-    for name in servers:
-        pattern = f"{SCHEDULER_DEBUG}/{name}/cpu{{}}/runtime"
-        draft.settings.append(DeadlineServer(section, reason, name, cpus, pattern, "0"))
+    draft.settings += [DeadlineServer(section, reason, name, cpus) for name in servers]
     for name, path, value, why in _HOST_WIDE if servers else (*_HOST_WIDE, _THROTTLE):
         draft.settings.append(QuietKnob(section, why, name, (path,), value, 0, optional=True))

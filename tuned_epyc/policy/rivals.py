@@ -11,6 +11,8 @@ from tuned_epyc.policy.settings import (
     Eviction,
     Hugepages,
     KernelThreads,
+    Power,
+    Queues,
     Route,
     Setting,
     Slice,
@@ -26,6 +28,8 @@ _OPTIONS: dict[tuple[str, str], _Kinds] = {
     ("irq", "affinity"): (Route, CpuMask),
     ("irqbalance", "banned_cpus"): (SuspendedIrqbalance,),
     ("service", "service.irqbalance*"): (SuspendedIrqbalance,),
+    ("net", "channels"): (Queues,),
+    ("cpu", "governor"): (Power,),
     ("systemd", "cpu_affinity"): (Slice,),
 }
 _KERNEL_ARGUMENTS: dict[str, _Kinds] = {

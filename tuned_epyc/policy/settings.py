@@ -204,6 +204,35 @@ class TransmitMaps(Setting):
 
 
 @dataclass(frozen=True)
+class Queues(Setting):
+    """A link has this many channels. A change restarts it, so one made by hand stays."""
+
+    plugin = "epyc_irq"
+    disturbed_by = Cause.NONE
+
+    address: str
+    link: str
+    ifindex: int
+    count: int
+    is_exact: bool  # Otherwise as many as the card has will do.
+
+    @property
+    def label(self) -> str:
+        return f"queues of {self.link}"
+
+    @property
+    def wanted(self) -> str:
+        return str(self.count)
+
+    @property
+    def key(self) -> str:
+        return f"queues {self.ifindex}"
+
+    def differs_from(self, before: Setting | None) -> bool:
+        return not isinstance(before, Queues) or self.count != before.count
+
+
+@dataclass(frozen=True)
 class NapiThreads(Setting):
     """The NAPI threads of a link run on the CPUs of its receive queues' IRQs."""
 
@@ -252,11 +281,10 @@ class CpuSetting(Setting):
 
 
 @dataclass(frozen=True)
-class PerCpuKnob(CpuSetting):
-    """A number or a word in a file that each of these CPUs has."""
+class DeadlineServer(CpuSetting):
+    """The kernel's server of this name gives ordinary tasks no time of their own on these CPUs."""
 
-    pattern: str  # The path, with {} for the CPU.
-    value: str
+    disturbed_by = Cause.CPU_HOTPLUG
 
     @property
     def label(self) -> str:
@@ -264,12 +292,7 @@ class PerCpuKnob(CpuSetting):
 
     @property
     def wanted(self) -> str:
-        return self.value
-
-
-@dataclass(frozen=True)
-class DeadlineServer(PerCpuKnob):
-    disturbed_by = Cause.CPU_HOTPLUG
+        return "0"
 
 
 @dataclass(frozen=True)
@@ -356,6 +379,60 @@ class PoolService(CpuSetting):
     @property
     def wanted(self) -> str:
         return f"pool {self.pool}"
+
+
+@dataclass(frozen=True)
+class Power(CpuSetting):
+    """Each value is as the kernel's file has it. An empty one is left alone."""
+
+    plugin = "epyc_power"
+    disturbed_by = Cause.CPU_HOTPLUG
+
+    summary: str
+    wake: str = ""
+    governor: str = ""
+    epp: str = ""
+    boost: str = ""
+    min_freq: str = ""
+    max_freq: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"power of CPUs {pack(self.cpus)}"
+
+    @property
+    def wanted(self) -> str:
+        return self.summary
+
+
+@dataclass(frozen=True)
+class CacheShare(CpuSetting):
+    """These CPUs form a resctrl group. With no limit it only counts what they use."""
+
+    plugin = "epyc_cache"
+    disturbed_by = Cause.CPU_HOTPLUG
+
+    summary: str
+    percent: str = ""  # Of each of its L3s. So is the size.
+    size: int = 0
+    is_exclusive: bool = False
+    steps: int = 0  # Each L3 may draw this many eighths of a GB/s.
+
+    @property
+    def label(self) -> str:
+        return f"cache of CPUs {pack(self.cpus)}"
+
+    @property
+    def wanted(self) -> str:
+        return self.summary
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+    @property
+    def limits_l3(self) -> bool:
+        return bool(self.percent or self.size)
 
 
 @dataclass(frozen=True)

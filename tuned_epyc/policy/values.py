@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tuned_epyc.errors import InputError
@@ -58,6 +58,14 @@ def seconds(text: str) -> float:
     if not re.fullmatch(_DECIMAL, text) or not 0.1 <= float(text) <= MAX_SECONDS:
         raise InputError(f"write a number of seconds from 0.1 to {MAX_SECONDS}")
     return float(text)
+
+
+def quantity(text: str, units: Mapping[str, int], advice: str) -> int:
+    """Reads a number with one of these units, each of which is so many of the result's."""
+    match = re.fullmatch(rf"{_DECIMAL} ?(\S*)", text.lower())
+    if not match or match[2] not in units:
+        raise InputError(advice)
+    return _times(match[1], units[match[2]])
 
 
 def cpu_count(text: str) -> int:

@@ -25,7 +25,7 @@ def main(arguments: Namespace) -> int:
     if not host.exists(f"{cgroups.ROOT}/cgroup.controllers"):
         raise HostError("ps needs cgroup v2; boot with systemd.unified_cgroup_hierarchy=1")
     machine = read_topology(host)
-    pools = occupancy.measure(host, machine, plan, seconds)
+    pools = occupancy.measure(host, machine, plan, seconds, monitors_quiet=arguments.monitor_quiet)
     misplaced = sorted(occupancy.misplaced(host, machine, plan, pools))
     if arguments.json:
         text.print_json(
@@ -48,6 +48,8 @@ def _document(pool: PoolUsage, pools: Sequence[PoolUsage]) -> dict[str, object]:
         "cpus": pool.cpus,
         "load": round(pool.load, 2),
         "free": pool.free,
+        "cache": pool.cache,
+        "bandwidth": None if pool.bandwidth is None else round(pool.bandwidth),
         "memory": dict(sorted(pool.memory.items())),
         "workloads": [
             {

@@ -29,7 +29,10 @@ def main(arguments: Namespace) -> int:
     machine = read_machine(host)
     profile = planning.load(active.profile, machine)
     fresh = make_plan(
-        profile, machine, facts.gather(host, machine), replace(active, allotments={}, dormant={})
+        profile,
+        machine,
+        facts.gather(host, machine, profile.plugins),
+        replace(active, allotments={}, dormant={}),
     )
     # A pool that a fresh plan leaves out would lose its CPUs.
     others = {section.name for section in profile.sections if section.plugin != "epyc_partition"}

@@ -38,6 +38,10 @@ def _pool(pool: PoolUsage, pools: Sequence[PoolUsage], rows: int) -> Iterator[st
         figures = f"{sum(user.load for user in pool.users):.1f}", ""
     name = pool.role if rows or not pool.users else f"{pool.role} ({len(pool.users)})"
     yield paint(_row(name, pack(pool.cpus), *figures, _memory(pool.memory)), BOLD)
+    counters = [] if pool.cache is None else [f"{format_size(pool.cache)} of L3"]
+    counters += [] if pool.bandwidth is None else [f"{pool.bandwidth / 1e9:.1f} GB/s to memory"]
+    if counters:
+        yield f"  uses {' and '.join(counters)}"
     listed = pool.users if len(pool.users) <= rows else pool.users[: max(0, rows - 1)]
     for resident, load, memory in listed:
         kind, own = resident.workload.kind, printable(resident.workload.name)

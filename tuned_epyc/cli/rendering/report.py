@@ -11,7 +11,7 @@ from tuned_epyc.errors import counted, some
 from tuned_epyc.host.drivers.base import Finding, State
 from tuned_epyc.machine.cpuset import pack, union
 from tuned_epyc.policy.plan import Plan
-from tuned_epyc.policy.settings import Hugepages, PoolService, Route, Setting
+from tuned_epyc.policy.settings import Hugepages, PoolService, Queues, Route, Setting
 from tuned_epyc.policy.values import format_size
 
 _COLOURS = {State.OK: GREEN, State.DRIFT: RED, State.FIXED: CYAN}
@@ -33,7 +33,7 @@ def print_states(plan: Plan, findings: Sequence[Finding], *, each: bool) -> None
     for group in _grouped(findings, None if each else _by_kind):
         finding = group[0]
         text = _summary(group) if finding.passes else str(finding)
-        if finding.passes and finding.cause and isinstance(finding.setting, PoolService):
+        if finding.passes and finding.cause and isinstance(finding.setting, (PoolService, Queues)):
             text += f" ({finding.cause})"
         print(wrap(text, _lead(finding.state.value), _COLOURS.get(finding.state, YELLOW)))
     _print_remarks(plan)

@@ -100,6 +100,11 @@ class Driver(Generic[S]):
         self.host = context.host
         self.journal = context.journal_of(self, self.name)
 
+    @classmethod
+    def survey(cls, host: Host) -> object:
+        """Gives what its plugin's policy must know of the hardware, if anything."""
+        return None
+
     def apply(self, settings: Sequence[S]) -> list[S]:
         """Journals the originals, then writes. Returns settings that the kernel made it amend."""
         raise NotImplementedError

@@ -31,7 +31,8 @@ class KernelThreadDriver(Driver[KernelThreads]):
                 # What belongs to one node, such as kswapd, stays on that node where it can.
                 wanted = cpuset.parse(self.originals[task.key]) & setting.cpus & self.context.online
                 wanted = wanted or setting.cpus
-                if (moves_all or task.key not in known) and actual != wanted & self.context.online:
+                # A mask that nobody has set would be lost when a partition is made.
+                if task.key not in known or (moves_all and actual != wanted & self.context.online):
                     with self.attempt(setting.section, f"move {task}"):
                         self._set(task, wanted)
         return []

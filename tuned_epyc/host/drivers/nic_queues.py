@@ -11,7 +11,7 @@ from tuned_epyc.host.drivers.base import Driver, Finding, ValueDriver
 from tuned_epyc.host.tasks import Task
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
-from tuned_epyc.machine.devices import NET_FOLDER, transmit_map_files
+from tuned_epyc.machine.devices import link_with_index, transmit_map_files
 from tuned_epyc.policy.settings import NapiThreads, TransmitMaps
 
 _LIKE_KTHREADD = "like kthreadd"
@@ -38,11 +38,7 @@ class TransmitMapDriver(ValueDriver[TransmitMaps]):
         return " ".join(map(pack, self._read(link))) if (link := self._link(key)) else ""
 
     def _link(self, key: str) -> str | None:
-        """It may have been renamed."""
-        ifindex, links = key.split()[1], self.host.entries(NET_FOLDER)
-        return next(
-            (n for n in links if self.host.get(f"{NET_FOLDER}/{n}/ifindex") == ifindex), None
-        )
+        return link_with_index(self.host, int(key.split()[1]))
 
     def check(self, setting: TransmitMaps) -> Finding:
         online = self.context.online

@@ -7,9 +7,10 @@ import errno
 from tuned_epyc.host import cpuset_partition
 from tuned_epyc.host.drivers.base import Finding, ValueDriver
 from tuned_epyc.host.drivers.knobs import KnobDriver
-from tuned_epyc.host.drivers.per_cpu import PerCpuDriver
+from tuned_epyc.host.drivers.per_cpu import CpuFile, PerCpuDriver
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.policy.quiet import SCHEDULER_DEBUG
 from tuned_epyc.policy.settings import DeadlineServer, QuietKnob, Unwatched
 
 _WATCHED = "/proc/sys/kernel/watchdog_cpumask"  # A kernel without the watchdog lacks it.
@@ -23,6 +24,9 @@ class QuietKnobDriver(KnobDriver):
 class DeadlineServerDriver(PerCpuDriver[DeadlineServer]):
     name = "deadline_servers"
     handles = (DeadlineServer,)
+
+    def files(self, setting: DeadlineServer, cpu: int) -> list[CpuFile]:
+        return [CpuFile(f"{SCHEDULER_DEBUG}/{setting.name}/cpu{cpu}/runtime", setting.wanted)]
 
     def write(self, cpu: int, path: str, value: str) -> None:
         """Linux 6.12 loses count of the servers in a balancer whenever it rebuilds another one.

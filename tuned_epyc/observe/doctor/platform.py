@@ -9,6 +9,7 @@ from tuned_epyc.machine import zen
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.machine.tree import CPU_FOLDER
 from tuned_epyc.observe.doctor.exam import Advice, Exam
+from tuned_epyc.policy.settings import Power
 from tuned_epyc.policy.values import format_size
 
 # Firmware and the kernel take a little of some nodes.
@@ -77,9 +78,14 @@ def xen_dom0(exam: Exam) -> Iterator[Advice]:
         )
 
 
+def _has_power_sections(exam: Exam) -> bool:
+    """Then the governor and the wake-up limit are our settings, and a wrong one is drift."""
+    return bool(exam.plan and exam.plan.of(Power))
+
+
 def governor(exam: Exam) -> Iterator[Advice]:
     wanted = [name.strip() for name in exam.cpu_options.get("governor", "").split("|")]
-    if not wanted[0].isalpha():
+    if not wanted[0].isalpha() or _has_power_sections(exam):
         return
     paths = {cpu: f"{CPU_FOLDER}/cpu{cpu}/cpufreq/scaling_governor" for cpu in exam.machine.cpus}
     actual = {cpu: exam.host.get(path) for cpu, path in paths.items()}
@@ -93,6 +99,8 @@ def governor(exam: Exam) -> Iterator[Advice]:
 
 
 def idle_states(exam: Exam) -> Iterator[Advice]:
+    if _has_power_sections(exam):
+        return
     latency, states = exam.cpu_options.get("force_latency", ""), exam.deep_idle_states
     if latency.partition("|")[0].endswith(":1") and exam.rise["deep_idle"]:
         yield Advice(
