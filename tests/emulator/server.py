@@ -45,9 +45,10 @@ class Server(Guest):
         """when_applied waits for an apply that no tuned-adm is waiting for."""
         if when_applied:
             self.attempt("timeout 30 sh -c 'until tuned-adm verify; do sleep 0.5; done'")
+        said = self.attempt(f"grep CONSOLE {LOG} | tail -n 5").output if when_applied else ""
         with self.log() as log:
             result = self.attempt("tuned-adm verify")
-        assert result.status == 0, log.errors
+        assert result.status == 0, said + log.errors
 
     def verify_errors(self):
         """What the log says of a verify that must fail."""

@@ -43,10 +43,13 @@ def cycle_cpus(server, cpus):
 
 def assert_quiet(server, before):
     quiet = server.get("quiet")
-    assert quiet["rcu_normal"] == "1"
+    assert quiet["rcu_normal"] == "1" and "WARNING" not in server.run(
+        "dmesg | grep -i 'sched' || true"
+    )
     assert quiet["watchdog_cpumask"] in ("0-3,8-15", "")
     if server.release.startswith("trixie"):
         assert quiet["stopped"] == [4, 5, 6, 7]
+    if server.release == "trixie-backports":
         assert quiet["sched_rt_runtime_us"] == before["quiet"]["sched_rt_runtime_us"]
     else:
         assert quiet["sched_rt_runtime_us"] == "-1"

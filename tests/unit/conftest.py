@@ -55,6 +55,7 @@ def never_tune_this_machine(monkeypatch):
         monkeypatch.setattr(Host, name, within_a_folder(getattr(Host, name)))
     for name in (
         "set_affinity",
+        "busy_process",
         "mount",
         "unmount",
         "ask_link",

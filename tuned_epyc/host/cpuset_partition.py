@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Sequence
 
 from tuned_epyc.host import cgroups, irq_threads
 from tuned_epyc.host.cgroups import POOLS, ROOT, folder_of
@@ -32,24 +31,6 @@ def make(host: Host, unit: str = POOLS_SLICE, kind: str = "root") -> None:
 def dissolve(host: Host, unit: str = POOLS_SLICE) -> None:
     if exists(host, unit):
         _change(host, unit, "member")
-
-
-@contextmanager
-def new_balancer(host: Host, cpu: int) -> Iterator[None]:
-    """Has the kernel build the balancer of this CPU's partition anew. No task moves."""
-    units = (*cgroups.slices(host, POOLS), *cgroups.slices(host, ROOT))
-    owners = (u for u in units if cpu in host.cpus(f"{folder_of(u)}/cpuset.cpus.effective"))
-    unit = next((unit for unit in owners if state(host, unit) in ("root", "isolated")), None)
-    if not unit:
-        yield
-        return
-    path, kind = f"{folder_of(unit)}/cpuset.cpus.partition", state(host, unit)
-    try:
-        for word in ("isolated", "root"):
-            host.write(path, word)
-        yield
-    finally:
-        host.write(path, kind)
 
 
 def overlapping(host: Host, pool_cpus: CpuSet, pool_homes: Container[str]) -> list[str]:

@@ -31,6 +31,7 @@ def gather(host: Host, machine: Machine, plugins: Container[str] = ()) -> Facts:
         keeps_pins=kernel.keeps_pins(host),
         has_partitions=kernel.has_safe_partitions(host),
         has_remote_partitions=kernel.has_remote_partitions(host),
+        has_sound_servers=kernel.has_sound_servers(host),
         has_cache_balancing=kernel.can_set_cache_balancing(host),
         deadline_servers=kernel.deadline_servers(host),
         units=unit_names.known(host),

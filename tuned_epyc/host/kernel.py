@@ -32,6 +32,11 @@ def deadline_servers(tree: Tree) -> tuple[str, ...]:
     return tuple(names) or ("fair_server",) * _is_at_least(tree, (6, 12))
 
 
+def has_sound_servers(tree: Tree) -> bool:
+    """Earlier deadline servers miscount their bandwidth, and warn if one is stopped while idle."""
+    return _is_at_least(tree, (6, 18))
+
+
 def can_set_cache_balancing(tree: Tree) -> bool:
     """Lockdown, which Secure Boot turns on, closes debugfs."""
     lockdown = tree.get("/sys/kernel/security/lockdown")

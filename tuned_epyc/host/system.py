@@ -94,6 +94,20 @@ class Host(Tree):
     def set_affinity(self, thread: int, cpus: Iterable[int]) -> None:
         os.sched_setaffinity(thread, cpus)
 
+    @contextlib.contextmanager
+    def busy_process(self) -> Iterator[int]:
+        """Gives the id of a process that spins until the block, or this process, has ended."""
+        import subprocess
+
+        with subprocess.Popen(["sh", "-c", "while kill -0 $PPID; do :; done"]) as process:
+            try:
+                yield process.pid
+            finally:
+                process.kill()
+                # It must run to end, which a real-time thread on its CPU could prevent.
+                with contextlib.suppress(OSError):
+                    self.set_affinity(process.pid, self.affinity(0))
+
     def write_from_node(self, node: int, name: str, value: object) -> None:
         """For files that act on the nodes of their writer's memory policy."""
         _run(["numactl", f"--membind={node}", "tee", self.path(name)], f"{value}\n")

@@ -184,6 +184,7 @@ class Facts:
     keeps_pins: bool = True
     has_partitions: bool = True
     has_remote_partitions: bool = True
+    has_sound_servers: bool = False
     has_cache_balancing: bool = False  # And it can be set.
     deadline_servers: tuple[str, ...] = ("fair_server",)
     # The real name of each unit, by its name or alias. A machine from a file has None.

@@ -22,12 +22,13 @@ _HOST_WIDE = (
         "it is a timer on each CPU",
     ),
 )
-# The fair server took its place in Linux 6.12.
+# The fair server took its place in Linux 6.12. There it also admits deadline work, by a count that
+# goes wrong at each rebuild of the balancers, and then refuses to stop a server.
 _THROTTLE = (
     "kernel.sched_rt_runtime_us",
     "/proc/sys/kernel/sched_rt_runtime_us",
     "-1",
-    "it stops a real-time thread for 50 ms of each second",
+    "it takes 50 ms of each second from a real-time thread",
 )
 
 
@@ -39,5 +40,7 @@ def plan(draft: Draft, options: Options) -> None:
     reason = "it is a timer on each busy CPU"
     draft.settings.append(Unwatched(section, reason, "lockup watchdog", cpus))
     draft.settings += [DeadlineServer(section, reason, name, cpus) for name in servers]
-    for name, path, value, why in _HOST_WIDE if servers else (*_HOST_WIDE, _THROTTLE):
+    for name, path, value, why in (
+        _HOST_WIDE if draft.facts.has_sound_servers else (*_HOST_WIDE, _THROTTLE)
+    ):
         draft.settings.append(QuietKnob(section, why, name, (path,), value, 0, optional=True))

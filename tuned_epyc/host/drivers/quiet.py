@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import errno
-
-from tuned_epyc.host import cpuset_partition
+from tuned_epyc.errors import HostError
+from tuned_epyc.host import kernel
 from tuned_epyc.host.drivers.base import Finding, ValueDriver
 from tuned_epyc.host.drivers.knobs import KnobDriver
 from tuned_epyc.host.drivers.per_cpu import CpuFile, PerCpuDriver
@@ -29,17 +28,17 @@ class DeadlineServerDriver(PerCpuDriver[DeadlineServer]):
         return [CpuFile(f"{SCHEDULER_DEBUG}/{setting.name}/cpu{cpu}/runtime", setting.wanted)]
 
     def write(self, cpu: int, path: str, value: str) -> None:
-        """Linux 6.12 loses count of the servers in a balancer whenever it rebuilds another one.
-
-        It then refuses to lower their time, until their own balancer is new.
-        """
-        try:
+        """Linux 6.12 logs a warning if the server that it stops is idle."""
+        if value != "0" or kernel.has_sound_servers(self.host):
             self.host.write(path, value)
-        except OSError as error:
-            if error.errno != errno.EBUSY:
-                raise
-            with cpuset_partition.new_balancer(self.host, cpu):
-                self.host.write(path, value)
+            return
+        with self.host.busy_process() as process:
+            try:
+                self.host.set_affinity(process, [cpu])
+            except OSError:  # The CPU is in a partition already.
+                if self.host.get("/proc/sys/kernel/panic_on_warn") == "1":
+                    raise HostError("this kernel could panic; reboot to apply it") from None
+            self.host.write(path, value)
 
 
 class WatchdogDriver(ValueDriver[Unwatched]):
