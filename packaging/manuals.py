@@ -63,6 +63,8 @@ def profiles_page() -> str:
 
 def completion() -> str:
     profiles = [path.parent.name for path in sorted(bundled_profiles().glob("*/tuned.conf"))]
+    verbs = dict.fromkeys(name.split()[0] for name in COMMANDS)
+    measures = [name.split()[1] for name in COMMANDS if " " in name]
     values, words = [], []
     for name, command in COMMANDS.items():
         offered = ["--help"]
@@ -79,8 +81,10 @@ def completion() -> str:
     return "\n".join(
         [
             "_tuned_epyc() {",
-            f'    local words="{" ".join(COMMANDS)} --help --version"',
-            '    ((COMP_CWORD > 1)) && case "${COMP_WORDS[1]} ${COMP_WORDS[COMP_CWORD - 1]}" in',
+            f'    local words="{" ".join(verbs)} --help --version" verb=${{COMP_WORDS[1]}}',
+            '    [[ $verb = measure ]] && ((COMP_CWORD > 2)) && verb+=" ${COMP_WORDS[2]}"',
+            '    ((COMP_CWORD > 1)) && case "$verb ${COMP_WORDS[COMP_CWORD - 1]}" in',
+            f'        "measure measure") words="{" ".join(measures)}" ;;',
             *values,
             *words,
             "    esac",

@@ -68,7 +68,7 @@ fi
 %pycached %{python3_sitelib}/tuned/plugins/plugin_epyc_*.py
 %pycached %{python3_sitelib}/tuned/profiles/functions/function_epyc_*.py
 %{tuned_profiles}/epyc-*/
-%{_prefix}/lib/systemd/system/tuned-epyc-finish.service
+%{_prefix}/lib/systemd/system/tuned-epyc-*
 %{_prefix}/lib/systemd/system/tuned.service.d/
 %{_prefix}/lib/systemd/system-generators/tuned-epyc-generator
 %config(noreplace) %{_sysconfdir}/tuned/epyc-*-variables.conf

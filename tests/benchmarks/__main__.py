@@ -7,7 +7,9 @@ from . import control, counts, quiet, tools
 PARTS = {
     "tools": tools.run,
     "control": control.run,
-    "idle": control.run_idle,
+    "defaults": control.run_defaults,
+    "commands": control.run_commands,
+    "daemon": control.run_daemon,
     "counts": counts.run,
     "quiet": quiet.run,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tuned_epyc import __version__
@@ -38,6 +39,7 @@ def _repeated(name: str, metavar: str, text: str) -> Argument:
     return Argument(name, f"{text}; may be repeated", metavar=metavar, action="append", default=[])
 
 
+_GROUPS = {"measure": "measure noise, memory bandwidth or two profiles on this host"}
 _JSON = _flag("--json", "print JSON")
 _ALL = _flag("--all", "list every setting on a line of its own")
 _MACHINE = Argument(
@@ -86,7 +88,17 @@ COMMANDS = {
             *_PLANNING,
         ),
     ),
-    "status": Command("give the verdict of tuned-adm verify, with its reasons", (_ALL, _JSON)),
+    "status": Command(
+        "give the verdict of tuned-adm verify, with its reasons",
+        (
+            _ALL,
+            _flag("--prometheus", "print metrics for node_exporter's textfile collector"),
+            Argument(
+                "--output", "with --prometheus: replace this file in one step", metavar="FILE"
+            ),
+            _JSON,
+        ),
+    ),
     "ps": Command(
         "show the units, containers and VMs in each pool, with their load and memory",
         (
@@ -111,6 +123,46 @@ COMMANDS = {
                 "--seconds", "watch counters this long (default: 1)", metavar="N", default="1"
             ),
             _JSON,
+        ),
+    ),
+    "measure noise": Command(
+        "count what interrupts each pool, and say what would stop it",
+        (
+            Argument("--pool", "watch only this pool", metavar="NAME"),
+            Argument("--seconds", "watch this long (default: 10)", metavar="N", default="10"),
+            _flag("--gaps", "then run oslat or rtla there as long, and draw its histogram"),
+            _flag("--force", "run --gaps even in a pool that has work"),
+            _flag("--all", "list every CPU and every source"),
+            _JSON,
+        ),
+    ),
+    "measure bandwidth": Command(
+        "measure the memory bandwidth of a core, an L3 and each node, packed and spread",
+        (
+            Argument("--seconds", "for each figure (default: 0.5)", metavar="N", default="0.5"),
+            Argument(
+                "--cpus", "measure on these (default: the largest idle pool)", metavar="SELECTOR"
+            ),
+            Argument("--pool", "compare packed and spread at this pool's size", metavar="NAME"),
+            Argument("--cores", "compare them at this size (default: one L3)", metavar="N"),
+            _flag("--force", "use pools that have work too"),
+            _JSON,
+        ),
+    ),
+    "measure profiles": Command(
+        "run a command under two profiles in turn, and say whether they differ",
+        (
+            Argument("first", "the profile to compare with", metavar="PROFILE"),
+            Argument("second", "the profile to judge", metavar="PROFILE"),
+            Argument("--rounds", "runs under each profile (default: 6)", metavar="N", default="6"),
+            Argument(
+                "--metric",
+                "compare the number that this finds in the output, not the time",
+                metavar="REGEX",
+            ),
+            _flag("--no-verify", "go on if a profile fails verify"),
+            _JSON,
+            Argument("command", "after --", metavar="COMMAND", nargs="*"),
         ),
     ),
     "run": Command(
@@ -195,16 +247,30 @@ COMMANDS = {
 }
 
 
-def build_parser(verb: str) -> argparse.ArgumentParser:
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    verb = next((n for n in (" ".join(words[:2]), *words[:1]) if n in COMMANDS), "")
+    if verb != "measure profiles" or "--" not in words:
+        return _parser(verb).parse_args(words)
+    # argparse would drop a second "--" from the user's command.
+    arguments = _parser(verb).parse_args(words[: words.index("--")])
+    arguments.command = words[words.index("--") + 1 :]
+    return arguments
+
+
+def _parser(verb: str) -> argparse.ArgumentParser:
     """Setting up the commands that are not being run would cost more than most take."""
     parser = argparse.ArgumentParser(
         prog="tuned-epyc", description=DESCRIPTION, epilog=f"Exit status: {EXIT_STATUS}"
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
-    for name in [verb] if verb in COMMANDS else COMMANDS:
-        command = COMMANDS[name]
-        sub = commands.add_parser(name, help=command.help, description=command.help)
+    groups = {"": parser.add_subparsers(dest="group", required=True, metavar="COMMAND")}
+    for name in [verb] if verb else COMMANDS:
+        command, (group, _, word) = COMMANDS[name], name.rpartition(" ")
+        if group not in groups:
+            own = groups[""].add_parser(group, help=_GROUPS[group], description=_GROUPS[group])
+            groups[group] = own.add_subparsers(dest="what", required=True, metavar="WHAT")
+        sub = groups[group].add_parser(word, help=command.help, description=command.help)
+        sub.set_defaults(verb=name)
         for argument in command.arguments:
             sub.add_argument(argument.name, help=argument.help, **argument.details)
     return parser

@@ -11,7 +11,7 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from tuned_epyc.cli.flags import parse_flag
-from tuned_epyc.errors import HostError, InactiveError, InputError, ProblemsError
+from tuned_epyc.errors import HostError, InactiveError, InputError, ProblemsError, quote, some
 from tuned_epyc.machine import source
 from tuned_epyc.machine.cpuset import CpuSet, union
 from tuned_epyc.machine.model import Machine
@@ -50,6 +50,20 @@ def active_plan() -> Plan | None:
     from tuned_epyc.host.system import Host
 
     return plans.applied(Host())
+
+
+def required_plan() -> Plan:
+    if not (plan := active_plan()):
+        raise InactiveError
+    return plan
+
+
+def pool_named(plan: Plan, name: str) -> str:
+    if (pool := name.strip().removeprefix("pool:")) not in plan.layout.pools:
+        raise InputError(
+            f"--pool {quote(name)}: there is no such pool; there are {some(plan.layout.pools)}"
+        )
+    return pool
 
 
 def select(request: Request, machine: Machine, plan: Plan | None) -> CpuSet:

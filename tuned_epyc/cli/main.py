@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from tuned_epyc.cli.definitions import build_parser
+from tuned_epyc.cli import definitions
 from tuned_epyc.errors import EpycError, InactiveError, ProblemsError
 
 PROBLEMS, BAD_INPUT, INACTIVE = 1, 2, 3
@@ -17,11 +17,12 @@ PROBLEMS, BAD_INPUT, INACTIVE = 1, 2, 3
 
 def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
-    arguments = build_parser(words[0] if words else "").parse_args(words)
+    arguments = definitions.parse(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A link's name need not be UTF-8.
     try:
-        command = importlib.import_module(f"tuned_epyc.cli.commands.{arguments.verb}")
+        name = arguments.verb.replace(" ", "_")
+        command = importlib.import_module(f"tuned_epyc.cli.commands.{name}")
         status: int = command.main(arguments)
         sys.stdout.flush()
     except BrokenPipeError:

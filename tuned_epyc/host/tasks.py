@@ -24,6 +24,7 @@ class Task(NamedTuple):
     flags: int
     started: int
     last_cpu: int
+    is_running: bool = False
 
     def __str__(self) -> str:
         # Any user can put a terminal's control codes into a name.
@@ -49,7 +50,8 @@ def read(tree: Tree, thread: int) -> Task | None:
     if not head:
         return None
     fields = tail.split()
-    return Task(thread, head.partition(" (")[2], int(fields[6]), int(fields[19]), int(fields[36]))
+    flags, started, last_cpu = (int(fields[n]) for n in (6, 19, 36))
+    return Task(thread, head.partition(" (")[2], flags, started, last_cpu, fields[0] == "R")
 
 
 def find(tree: Tree, key: str) -> Task | None:

@@ -61,6 +61,20 @@ class Misplaced(NamedTuple):
     detail: str
 
 
+def is_in_slice_of(plan: Plan, pool: str, folder: str) -> bool:
+    """Work that spans pools lies in the slice that holds them all."""
+    own, inner = (
+        cgroups.folder_of(plan.layout.slice_of(pool)),
+        folder.removeprefix(f"{cgroups.POOLS}/"),
+    )
+    return folder.startswith(f"{own}/") or (inner != folder and not inner.startswith("epyc-"))
+
+
+def busy_pools(host: Host, plan: Plan) -> list[str]:
+    used = {role for own in residents(host, plan) for role in (own.role, *own.pinned_into)}
+    return [name for name in plan.layout.pools if pool_role(name) in used]
+
+
 def residents(host: Host, plan: Plan) -> list[Resident]:
     layout = plan.layout
     roles = layout.roles if layout.pools else {}

@@ -36,6 +36,11 @@ def workloads(tree: Tree) -> list[Workload]:
     return [Workload(*owner, groups) for owner, groups in sorted(found.items())]
 
 
+def name_of(folder: str) -> str:
+    """Names the unit, container or VM that a cgroup belongs to."""
+    return str(Workload(*_owner(folder), []))
+
+
 def _owner(folder: str) -> tuple[str, str, str]:
     """A container may lie inside a user's service, so it outranks the first unit."""
     parts = folder.removeprefix(f"{cgroups.ROOT}/").split("/")
@@ -70,6 +75,11 @@ def memory_by_node(tree: Tree, workload: Workload) -> Counter[int]:
 
 def _are_hugepages_used(tree: Tree) -> bool:
     return not re.search(r"Hugetlb:\s+0 kB", tree.get("/proc/meminfo"))
+
+
+def memory_counters(tree: Tree) -> Counter[str]:
+    pairs = (line.split() for line in tree.get("/proc/vmstat").splitlines())
+    return Counter({name: int(value) for name, value in pairs})
 
 
 def cpu_times(tree: Tree) -> Counter[str]:

@@ -117,6 +117,9 @@ def deactivate(host: Host) -> None:
         raise HostError(f"{some(failures)}; run tuned-epyc restore again, or reboot")
     if Systemd(host).is_running and Systemd(host).loaded(rollback.FINISHER):
         Systemd(host).stop_alone(rollback.FINISHER)
+    if Systemd(host).is_running and Systemd(host).loaded(unit_files.TIMER):
+        Systemd(host).stop_alone(unit_files.TIMER)
+    host.remove(f"/etc/systemd/system/timers.target.wants/{unit_files.TIMER}")
     service_files.keep_for_boot(host, {})
     _remove(host, [Path(plans.REMEMBERED)])
 

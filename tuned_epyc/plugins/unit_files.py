@@ -13,6 +13,7 @@ _HOOK = "/usr/bin/python3 -I -m tuned_epyc.plugins.hooks"
 _IF_TUNED = f"-/bin/sh -c 'test ! -e {JOURNAL} || exec {_HOOK}"
 
 DROP_IN = f"{_FOLDER}/{TUNED_UNIT}.d/tuned-epyc.conf"
+TIMER = "tuned-epyc-metrics.timer"
 GENERATOR = "/usr/lib/systemd/system-generators/tuned-epyc-generator"
 # Where /lib is not /usr/lib, as on Debian 11, systemd looks for generators only there.
 GENERATOR_LINK = GENERATOR.removeprefix("/usr")
@@ -30,6 +31,31 @@ exec cp -R {LASTING_UNITS}/. "$1"
 [Service]
 ExecStartPre={_IF_TUNED} before-start'
 ExecStopPost={_IF_TUNED} after-stop'
+""",
+    f"{_FOLDER}/tuned-epyc-metrics.service": """\
+[Unit]
+Description=Write the metrics of tuned-epyc for node_exporter
+Documentation=man:tuned-epyc(1)
+After=tuned.service
+
+[Service]
+Type=oneshot
+Environment=FILE=/var/lib/prometheus/node-exporter/tuned-epyc.prom
+ExecStart=/usr/bin/python3 -I -m tuned_epyc status --prometheus --output ${FILE}
+Nice=10
+""",
+    f"{_FOLDER}/{TIMER}": """\
+[Unit]
+Description=Write the metrics of tuned-epyc every minute
+Documentation=man:tuned-epyc(1)
+
+[Timer]
+OnActiveSec=0
+OnUnitInactiveSec=1min
+AccuracySec=1s
+
+[Install]
+WantedBy=timers.target
 """,
     f"{_FOLDER}/{FINISHER}": f"""\
 [Unit]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tuned_epyc.cli import inputs
 from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.cli.rendering import pool_table, text
-from tuned_epyc.errors import HostError, InactiveError
+from tuned_epyc.errors import HostError
 from tuned_epyc.host import cgroups
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.sysfs import read_topology
@@ -19,9 +19,7 @@ from tuned_epyc.policy import values
 
 def main(arguments: Namespace) -> int:
     seconds = parse_flag("--seconds", arguments.seconds, values.seconds)
-    host, plan = Host(), inputs.active_plan()
-    if not plan:
-        raise InactiveError
+    host, plan = Host(), inputs.required_plan()
     if not host.exists(f"{cgroups.ROOT}/cgroup.controllers"):
         raise HostError("ps needs cgroup v2; boot with systemd.unified_cgroup_hierarchy=1")
     machine = read_topology(host)

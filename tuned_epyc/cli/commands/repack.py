@@ -10,7 +10,7 @@ from dataclasses import replace
 from tuned_epyc.cli import inputs, planning
 from tuned_epyc.cli.rendering import text
 from tuned_epyc.cli.rendering.impacts import print_impacts
-from tuned_epyc.errors import HostError, InactiveError, ProblemsError
+from tuned_epyc.errors import HostError, ProblemsError
 from tuned_epyc.host import facts, plans
 from tuned_epyc.host.journal import locked
 from tuned_epyc.host.system import Host
@@ -24,9 +24,7 @@ from tuned_epyc.policy.planner import make_plan
 
 def main(arguments: Namespace) -> int:
     host = inputs.host_for_root(arguments) if arguments.yes else Host()
-    if not (active := inputs.active_plan()):
-        raise InactiveError
-    machine = read_machine(host)
+    active, machine = inputs.required_plan(), read_machine(host)
     profile = planning.load(active.profile, machine)
     fresh = make_plan(
         profile,

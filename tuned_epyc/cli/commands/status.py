@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from argparse import Namespace
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ from dataclasses import replace
 
 from tuned_epyc.cli import inputs
 from tuned_epyc.cli.rendering import report, text
-from tuned_epyc.errors import HostError, InactiveError, some
+from tuned_epyc.errors import HostError, InactiveError, InputError, some
 from tuned_epyc.host import journal, reconciler
 from tuned_epyc.host.drivers.base import Finding, State
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.source import read_machine
+from tuned_epyc.machine.sysfs import read_topology
 from tuned_epyc.observe import verdict
 from tuned_epyc.plugins import locate
 from tuned_epyc.policy import planner
@@ -21,13 +23,43 @@ from tuned_epyc.policy.plan import NO_PLAN, Plan, Problem, Remark
 
 
 def main(arguments: Namespace) -> int:
-    host, active = Host(), inputs.active_plan()
-    if not active:
+    if arguments.output and not arguments.prometheus:
+        raise InputError("--output is for --prometheus; add that, or redirect the output")
+    host = Host()
+    if arguments.prometheus:
+        _write_metrics(host, arguments.output)
+        return 0
+    if not (active := inputs.active_plan()):
         if arguments.json:
             text.print_json({**report.document(NO_PLAN, []), "profile": None, "ok": False})
         if host.exists(journal.JOURNAL):
             raise HostError("an apply or a rollback has not finished; tuned-epyc restore says why")
         raise InactiveError
+    plan, findings, is_ok = _examine(host, active)
+    shown = replace(plan, notes=(*plan.notes, *_repack_hint(host, plan)))
+    if arguments.json:
+        text.print_json({**report.document(shown, findings), "ok": is_ok})
+    else:
+        report.print_states(shown, findings, each=arguments.all)
+    return 0 if is_ok else 1
+
+
+def _write_metrics(host: Host, path: str | None) -> None:
+    """A failure is a metric too, so that no old file stays to say that all is well."""
+    from tuned_epyc.observe import metrics
+
+    plan, findings, is_ok = NO_PLAN, list[Finding](), False
+    with contextlib.suppress(HostError):
+        if active := inputs.active_plan():
+            plan, findings, is_ok = _examine(host, active)
+    content = metrics.render(host, read_topology(host), plan, findings, is_ok=is_ok)
+    if path:
+        host.save(os.path.abspath(path), content)
+    else:
+        print(content, end="")
+
+
+def _examine(host: Host, active: Plan) -> tuple[Plan, list[Finding], bool]:
     # First, since the daemon handles the events that have arrived before it answers.
     said = verdict.ask(host, active.profile)
     active = inputs.active_plan() or active
@@ -42,15 +74,7 @@ def main(arguments: Namespace) -> int:
     problems += [
         Problem.of("tuned", HostError(why)) for why in _more_reasons(said, problems, failing)
     ]
-    shown = replace(
-        active, problems=tuple(problems), notes=(*active.notes, *_repack_hint(host, active))
-    )
-    is_ok = not failing and not problems
-    if arguments.json:
-        text.print_json({**report.document(shown, findings), "ok": is_ok})
-    else:
-        report.print_states(shown, findings, each=arguments.all)
-    return 0 if is_ok else 1
+    return replace(active, problems=tuple(problems)), findings, not failing and not problems
 
 
 def _more_reasons(

@@ -53,6 +53,11 @@ def flow(pieces: Iterable[tuple[str, int]], lead: str, colour: str = "") -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
+def bar(share: float, length: int) -> str:
+    """Anything above nothing is visible."""
+    return "#" * max(share > 0, round(share * length))
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the heading."""
     widths = [max(map(len, column)) for column in zip(*rows)]

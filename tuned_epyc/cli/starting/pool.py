@@ -58,7 +58,15 @@ def _is_in(unit: str) -> bool:
 def _again(arguments: Namespace) -> list[str]:
     memory = ["--memory", arguments.memory] if arguments.memory else []
     words = ["run", f"--cpus={arguments.cpus}", *memory, *arguments.command]
-    return [sys.executable, os.path.abspath(sys.argv[0]), *words]
+    return [*own_command(), *words]
+
+
+def own_command() -> list[str]:
+    is_module = os.path.basename(sys.argv[0]) == "__main__.py"
+    return [
+        sys.executable,
+        *(["-m", "tuned_epyc"] if is_module else [os.path.abspath(sys.argv[0])]),
+    ]
 
 
 def _share_balancer(host: Host, plan: Plan) -> None:

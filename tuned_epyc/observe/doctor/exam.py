@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from tuned_epyc.errors import EpycError
 from tuned_epyc.host.system import Host
+from tuned_epyc.machine.cpuset import NO_CPUS
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.machine.tree import CPU_FOLDER
-from tuned_epyc.observe import usage
+from tuned_epyc.observe import interrupts, usage
 from tuned_epyc.policy.plan import Layout, Plan
 
 
@@ -44,16 +45,24 @@ class Exam:
     def isolating_layout(self) -> Layout | None:
         return self.plan.layout if self.plan and self.plan.layout.pools else None
 
-    @cached_property
+    @property
     def rise(self) -> Counter[str]:
-        """How far each counter rose while it was watched."""
-        before = self._counters()
+        """Says how far each counter rose while it was watched."""
+        return self._watched[0]
+
+    @property
+    def pool_interrupts(self) -> Counter[tuple[str, int]]:
+        return self._watched[1]
+
+    @cached_property
+    def _watched(self) -> tuple[Counter[str], Counter[tuple[str, int]]]:
+        cpus = self.plan.layout.pool_cpus if self.plan else NO_CPUS
+        counters, interrupted = self._counters(), interrupts.counts(self.host, cpus)
         time.sleep(self.seconds)
-        return self._counters() - before
+        return self._counters() - counters, interrupts.counts(self.host, cpus) - interrupted
 
     def _counters(self) -> Counter[str]:
-        pairs = (line.split() for line in self.host.get("/proc/vmstat").splitlines())
-        counters = Counter({name: int(value) for name, value in pairs})
+        counters = usage.memory_counters(self.host)
         counters.update(usage.cpu_times(self.host))
         for state in self.deep_idle_states:
             counters["deep_idle"] += int(self.host.get(f"{state}/usage") or 0)

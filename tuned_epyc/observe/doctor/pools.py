@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 
 from tuned_epyc.errors import HostError, some
@@ -12,8 +13,11 @@ from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.observe import occupancy, usage
 from tuned_epyc.observe.doctor.exam import Advice, Exam
-from tuned_epyc.policy.plan import LEFTOVER_POOL, pool_role
+from tuned_epyc.observe.measure.remedies import Cause, Remedies
+from tuned_epyc.policy.plan import LEFTOVER_POOL
 from tuned_epyc.policy.settings import Slice
+
+_NOTABLE_INTERRUPTS_A_SECOND = 100
 
 
 def empty_pools(exam: Exam) -> Iterator[Advice]:
@@ -23,9 +27,8 @@ def empty_pools(exam: Exam) -> Iterator[Advice]:
     layout = exam.plan.layout
     pools = [name for name in layout.pools if name != LEFTOVER_POOL]
     pools = pools or [*layout.pools] * (layout.isolation != "steer")
-    residents = occupancy.residents(exam.host, exam.plan) if pools else []
-    used = {role for resident in residents for role in (resident.role, *resident.pinned_into)}
-    if empty := [name for name in pools if pool_role(name) not in used]:
+    used = occupancy.busy_pools(exam.host, exam.plan) if pools else []
+    if empty := [name for name in pools if name not in used]:
         yield Advice(
             "empty-pool",
             "CPUs are set aside for work that does not run on them",
@@ -67,4 +70,33 @@ def containers(exam: Exam) -> Iterator[Advice]:
             )
 
 
-CHECKS = (empty_pools, unit_pins, containers)
+def device_interrupts(exam: Exam) -> Iterator[Advice]:
+    if not exam.plan or not (layout := exam.isolating_layout):
+        return
+    for pool, cpus in layout.pools.items():
+        remedies, counts = Remedies(exam.host, exam.plan, pool), Counter[Cause]()
+        for (row, cpu), count in exam.pool_interrupts.items():
+            if (
+                cpu in cpus
+                and row.isdecimal()
+                and (cause := remedies.of_irq(int(row))).is_avoidable
+            ):
+                counts[cause] += count
+        # Under steer, the leftover pool is where all other work runs too.
+        is_set_aside = (
+            pool != LEFTOVER_POOL
+            or layout.isolation != "steer"
+            or cgroups.busy_pool_slices(exam.host)
+        )
+        if is_set_aside and sum(counts.values()) > _NOTABLE_INTERRUPTS_A_SECOND * exam.seconds:
+            causes = [cause for cause, _ in counts.most_common()]
+            names = some((cause.name for cause in causes), 3)
+            yield Advice(
+                "pool-interrupts",
+                f"devices interrupt pool {pool}",
+                f"{sum(counts.values())} times in {exam.seconds:g} s, by {names}",
+                f"{causes[0].remedy}; tuned-epyc measure noise --pool {pool} shows more",
+            )
+
+
+CHECKS = (empty_pools, device_interrupts, unit_pins, containers)

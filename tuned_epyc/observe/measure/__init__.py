@@ -1,0 +1,1 @@
+"""Measures what the tuning has achieved on this host."""
