@@ -24,9 +24,9 @@ def test_each_planted_disturbance_is_named_and_its_remedy_removes_it(server):
     server.child("epyc-latency", POOL)
     server.activate("mine")
     server.run(WIRE)
+    server.service("reads", READS, Slice="epyc-a.slice")
     server.service("traffic", SEND, CPUAffinity="0")
     server.service("intruder", "taskset -c 5 sh -c 'while :; do :; done'")
-    server.service("reads", READS, Slice="epyc-a.slice")
     queue = f"{E1000E_NIC}-rx-0"
     server.run(f"sleep 5; echo 6 >/proc/irq/{server.irq_number(queue)}/smp_affinity_list")
 

@@ -92,14 +92,19 @@ def test_the_affinity_of_system_conf(server):
     server.activate("epyc-latency")
     assert server.run(NEW_SERVICE) == "0-5"
     server.child("epyc-latency", "[epyc_partition]\nhousekeeping=0-3\npool.db=4-11")
-    assert "system.conf has CPUAffinity=0-5" in server.profile("mine")
+    assert (
+        "system.conf has CPUAffinity=0-5" in server.profile("mine")
+    ) == server.release.startswith("trixie")
     assert server.run(NEW_SERVICE) == "0-5"
     if server.cpus_of(server.service("db", Slice="epyc-db.slice")) == [4, 5]:
         assert "db.service inherited the CPUAffinity= of system.conf" in server.verify_errors()
     else:
         server.verify()
     server.eventually("masks", lambda masks: masks["systemd 1"] == "0-5", seconds=10)
+    late = server.service("late")
+    server.eventually("masks", lambda masks: masks[f"sleep {late}"] == "0-5")
     server.off()
+    assert server.cpus_of(late) == [*range(6)]
     assert server.run(NEW_SERVICE) == "0-5"
 
 

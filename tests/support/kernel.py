@@ -3,7 +3,9 @@
 import errno
 import os
 import re
+import shutil
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 from tuned_epyc.errors import HostError
@@ -210,15 +212,20 @@ class FakeHost(Host):
             new = {"cpus": "", "mems": "", "cpus.partition": "member"}
             if not self.exists(f"{folder}/cpuset.cpus.partition"):
                 self.put({f"{folder}/cpuset.{kind}": value for kind, value in new.items()})
-        if self.get(f"{pools}/cpuset.cpus.partition") == "root":
-            taken = self.cpus(f"{pools}/cpuset.cpus")
-            others = (f"{CGROUPS}/{name}" for name in self.entries(CGROUPS) if name != "epyc.slice")
-            if any(self.cpus(f"{other}/cpuset.cpus") & taken for other in others):
-                self.put({f"{pools}/cpuset.cpus.partition": "root invalid (not exclusive)"})
-                taken = frozenset()
+        tops = [f"{CGROUPS}/{name}" for name in self.entries(CGROUPS)]
+        roots = [top for top in tops if self.get(f"{top}/cpuset.cpus.partition") == "root"]
+        for root in roots:
+            own = self.cpus(f"{root}/cpuset.cpus")
+            if any(self.cpus(f"{other}/cpuset.cpus") & own for other in tops if other != root):
+                self.put({f"{root}/cpuset.cpus.partition": "root invalid (not exclusive)"})
+            else:
+                taken |= own
         for folder in self._cgroups() if self.has_cpusets else [CGROUPS]:
             above = self.cpus(f"{os.path.dirname(folder)}/cpuset.cpus.effective")
-            above = {CGROUPS: self.cpus_online - taken, pools: self.cpus_online}.get(folder, above)
+            above = {
+                CGROUPS: self.cpus_online - taken,
+                **dict.fromkeys([pools, *roots], self.cpus_online),
+            }.get(folder, above)
             cpus = self.cpus(f"{folder}/cpuset.cpus") & above or above
             if cpus != (before := self.cpus(f"{folder}/cpuset.cpus.effective")):
                 self.put({f"{folder}/cpuset.cpus.effective": pack(cpus)})
@@ -250,6 +257,21 @@ class FakeHost(Host):
         self.add_thread(thread, name, inherited or range(1024), cgroup)
         self._settle_cgroups()
         self._fit(thread, self._allowed(cgroup))
+
+    def install_service(self, thread, name):
+        """It runs in the slice that systemd has for it now."""
+        self.put({f"/etc/systemd/system/{name}.service": "[Service]"})
+        own = self.systemd.units.setdefault(f"{name}.service", {"Slice": "system.slice"})
+        if thread in self.threads:
+            cgroup = self.threads.pop(thread)[0]
+            shutil.rmtree(self.path(CGROUPS + cgroup))
+        self.start_service(thread, name, own["Slice"])
+
+    @contextmanager
+    def busy_process(self):
+        self.threads[99] = ["", self.cpus_online]
+        yield 99
+        del self.threads[99]
 
     def pool_cpus(self, name):
         """What work in the pool has, or would get."""

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from tuned_epyc.machine.cpuset import mask, pack
-from tuned_epyc.machine.model import Device, Irq, Node, Processor, assemble
+from tuned_epyc.machine.model import Device, Irq, Node, PciIdentity, Processor, assemble
 
+NVIDIA_GPU, AMD_GPU, INFINIBAND = (0x0302, 0x10DE), (0x0380, 0x1002), (0x0207, 0x15B3)
 M, G = 1 << 20, 1 << 30
 MILAN = Processor("AMD EPYC 7713 64-Core Processor", "AuthenticAMD", 25, 1)
 
@@ -96,6 +97,12 @@ def with_device(machine, name, node, queues, driver="ice", managed=False, addres
     return machine._replace(devices=(*machine.devices, device))
 
 
+def with_card(machine, identity, node, address, names=(), bridges=()):
+    cpus = machine.node_by_id[node].cpus
+    device = Device(address, node, cpus, names, identity=PciIdentity(*identity), bridges=bridges)
+    return machine._replace(devices=(*machine.devices, device))
+
+
 def put(root, files):
     for name, text in files.items():
         path = Path(f"{root}/{name}")
@@ -158,7 +165,11 @@ def write_tree(machine, root):
 
 
 def write_device(device, root, affinity):
-    folder = f"sys/devices/pci0000:00/{device.address}"
+    folder = "/".join(["sys/devices/pci0000:00", *device.bridges, device.address])
+    pci_class, vendor, product = device.identity
+    if pci_class:
+        numbers = {"class": pci_class << 8, "vendor": vendor, "device": product}
+        put(root, {f"{folder}/{name}": hex(number) for name, number in numbers.items()})
     put(root, {f"{folder}/numa_node": -1 if device.node is None else device.node})
     link(root, f"sys/bus/pci/devices/{device.address}", folder)
     for driver in device.drivers:

@@ -46,6 +46,7 @@ class FakeSystemd:
             "Version": "257",
             "NeedDaemonReload": False,
             "RequiredBy": [],
+            "Before": [],
         }
         return {**usual, "SystemState": self.state, **self.irqbalance, **own}[name]
 
@@ -56,6 +57,11 @@ class FakeSystemd:
             return [(name, "", "loaded") for name in names]
         self._host.record("systemd", method, *arguments[:1])
         if method == "Reload":
+            for unit in (unit for unit in self.units if unit.endswith(".service")):
+                text = self._host.get(f"{UNITS}/{unit}.d/zz-tuned-epyc-pool.conf")
+                self.units[unit]["Slice"] = (
+                    "".join(re.findall("Slice=(.+)", text)) or "system.slice"
+                )
             is_masked = os.path.islink(self._host.path(f"{UNITS}/irqbalance.service"))
             self.irqbalance["LoadState"] = "masked" if is_masked else "loaded"
         elif method == "SetUnitProperties":

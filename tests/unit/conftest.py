@@ -109,8 +109,8 @@ def make_host(tmp_path_factory, monkeypatch):
         importlib.import_module(m.name) for m in found if re.search(r"cli\.|session|checks", m.name)
     ]
 
-    def make(machine, linux="6.1"):
-        host = make.latest = FakeHost(tmp_path_factory.mktemp("host"), machine, linux)
+    def make(machine, linux="6.1", kind=FakeHost):
+        host = make.latest = kind(tmp_path_factory.mktemp("host"), machine, linux)
         for module in [*modules, importlib.import_module("tuned_epyc.host.system")]:
             for name in {"Host", "ConnectedHost"} & vars(module).keys():
                 monkeypatch.setattr(module, name, lambda: host)

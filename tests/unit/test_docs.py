@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import machines
 from tests.support.docs import PAGES, ROOT, blocks
+from tests.support.equipment import EquippedHost
 from tuned_epyc import __version__
 from tuned_epyc.cli.definitions import COMMANDS
 from tuned_epyc.host import plans
@@ -33,8 +34,14 @@ def server():
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
 def test_every_profile_example_applies(make_host, daemon, etc, example):
-    host = make_host(server())
+    host = make_host(server(), "6.12", EquippedHost)
     host.put({"/sys/kernel/debug/sched/numa_balancing/scan_period_min_ms": 1000})
+    host.add_thread(1, "systemd", host.cpus_online, "/init.scope")
+    host.put(
+        {f"/sys/kernel/debug/sched/fair_server/cpu{cpu}/runtime": 50 for cpu in host.cpus_online}
+    )
+    units = "feed", "postgresql@", "reports"
+    host.put({f"/etc/systemd/system/{name}.service": "" for name in units})
     parent = "" if "[main]" in example else "[main]\ninclude=epyc-latency\n"
     pool = "\n[epyc_partition]\npool.feed=1 l3" if "pool:feed" in example and parent else ""
     (etc / "example").mkdir()
@@ -52,7 +59,7 @@ def test_the_readme_shows_real_output(make_host, command):
 
 def test_every_name_is_in_the_manual():
     options = [option.name for policy in POLICIES.values() for option in policy.options]
-    documented = set(re.findall(r"`([\w.]+)[` ]", TEXT))
+    documented = set(re.findall(r"`([\w.]+)[` ]", TEXT)) | {*re.findall(r"`(measure \w+)", TEXT)}
     assert {*options, *VARIABLES, *COMMANDS} - documented == set()
 
 
@@ -90,5 +97,7 @@ def test_man_pages_and_completion(tmp_path):
     assert complete("tuned-epyc to") == "topology"
     assert complete("tuned-epyc plan epyc-h") == "epyc-hpc"
     assert complete("tuned-epyc export --j") == "--json"
+    assert complete("tuned-epyc measure n") == "noise"
+    assert complete("tuned-epyc measure noise --g") == "--gaps"
     assert complete("tuned-epyc run --memory i") == "interleave"
     assert complete("tuned-epyc plan --machine ") == ""

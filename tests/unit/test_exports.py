@@ -18,8 +18,14 @@ def milan(tmp_path_factory):
 
 def test_openmp_has_one_place_for_each_l3(command, milan):
     places = ",".join(f"{{{core}:8,{core + 128}:8}}" for core in range(0, 128, 8))
-    shell = f"{command('export', 'openmp', *milan)}\nprintenv OMP_PLACES OMP_PROC_BIND"
-    assert subprocess.check_output(["sh", "-c", shell], text=True).split() == [places, "spread"]
+    shell = (
+        f"{command('export', 'openmp', *milan)}\nprintenv OMP_PLACES OMP_PROC_BIND OMP_NUM_THREADS"
+    )
+    assert subprocess.check_output(["sh", "-c", shell], text=True).split() == [
+        places,
+        "spread",
+        "128",
+    ]
     assert "='{8:8,136:8}," in command("export", "openmp", *milan, *STEERED)
 
 
@@ -42,9 +48,9 @@ def test_slurm_counts_siblings_together(command, milan):
     shape = (
         "NodeName=DEFAULT CPUs=256 Boards=1 SocketsPerBoard=2 CoresPerSocket=64 ThreadsPerCore=2"
     )
-    assert command("export", "slurm", *milan) == f"{shape} RealMemory=524288\n"
+    assert command("export", "slurm", *milan) == f"{shape} RealMemory=513802\n"
     planned = command("export", "slurm", *milan, *STEERED, "--set", "epyc_hugepages_per_node=4")
-    assert planned == f"{shape} RealMemory=516096 CpuSpecList=0-15,128-143\n"
+    assert planned == f"{shape} RealMemory=505774 CpuSpecList=0-15,128-143\n"
 
 
 def test_slurm_numbers_by_socket_whatever_the_kernel_does(make_host, command):
@@ -60,6 +66,7 @@ def test_kubelet_and_nova_follow_the_active_layout(host, daemon, command):
         '  prefer-align-cpus-by-uncorecache: "true"',
         'reservedSystemCPUs: "0-1,4-5,8-9,12-13"',
     ]
+    assert "cpu_manager_state" in json.loads(command("export", "kubelet", "--json"))["advice"]
     nova = configparser.ConfigParser()
     nova.read_string(command("export", "nova"))
     assert dict(nova["compute"]) == {

@@ -59,7 +59,7 @@ def test_a_pool_stays_in_one_socket_where_it_can():
         ("pool.a=core:0", "all its CPUs are housekeeping"),
         ("pool.a-b=l3:1", "letters, digits and underscores"),
         ("pool.isolated=l3:1", "kept for what no pool claims"),
-        ("pool.a=two cores", "a counted pool is written N cores|l3"),
+        ("pool.a=two cores", "an amount is written N cores"),
         ("pool.a=pool:b", "cannot be used here"),
         ("pool.a=1 l3 in os=eth9", "'os=eth9' selects nothing"),
     ],

@@ -200,7 +200,7 @@ def test_plugins_list_their_options(daemon):
     for name in POLICIES:
         assert name in daemon.controller.get_plugin_documentation(name)
     plugin = importlib.import_module("tuned.plugins.plugin_epyc_irq").EpycIrqPlugin
-    defaults = {"match": "*", "cpus": "auto", "node": "device", "spread": "core"}
+    defaults = {"match": "*", "cpus": "auto", "node": "device", "spread": "core", "queues": "keep"}
     assert plugin._get_config_options() == defaults
     assert plugin.get_config_options_hints().keys() == defaults.keys()
 

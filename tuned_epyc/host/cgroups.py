@@ -63,7 +63,11 @@ def service_folders(tree: Tree, folder: str = ROOT) -> dict[str, str]:
 
 def walk(tree: Tree, skip: Container[str] = (), start: str = ROOT) -> Iterator[Group]:
     """Every cgroup that has threads in or below it."""
-    pending = [Group(start, frozenset())]
+    above, inherited = start, frozenset[int]()
+    while not inherited and above != ROOT:  # Only some cgroups have a cpuset of their own.
+        above = os.path.dirname(above)
+        inherited = tree.cpus(f"{above}/cpuset.cpus.effective")
+    pending = [Group(start, inherited)]
     while pending:
         folder, inherited = pending.pop()
         cpus = tree.cpus(f"{folder}/cpuset.cpus.effective") or inherited

@@ -15,7 +15,7 @@ from tuned_epyc.machine.source import read_machine
 from tuned_epyc.policy import units
 from tuned_epyc.policy.pending import Cause, Pending
 from tuned_epyc.policy.plan import Plan
-from tuned_epyc.policy.settings import POOLS_SLICE, Eviction, Slice
+from tuned_epyc.policy.settings import POOLS_SLICE, Eviction, Inheritance, Slice
 
 # Of one CPU. With the cpuset controller on, any CPU hotplug erases pins.
 _SHARE_WITH_CPUSETS, _SHARE_WITHOUT = 0.01, 0.0005
@@ -79,6 +79,8 @@ class Lookout:
                 "member",
             }:
                 causes |= Cause.CPUSET_CHANGE
+        if changed and plan.of(Inheritance):
+            causes |= Cause.UNIT_CHANGE
         if any(glob.matches(name) for glob in units.globs_of(plan) for name in changed) or any(
             roaming_threads(host, eviction.cpus) for eviction in plan.of(Eviction)
         ):

@@ -14,6 +14,7 @@ from tuned_epyc.host.drivers.cache import CacheDriver
 from tuned_epyc.host.drivers.channels import QueueDriver
 from tuned_epyc.host.drivers.eviction import EvictionDriver
 from tuned_epyc.host.drivers.hugepages import HugepageDriver
+from tuned_epyc.host.drivers.inheritance import InheritanceDriver
 from tuned_epyc.host.drivers.irqbalance import IrqbalanceDriver
 from tuned_epyc.host.drivers.irqs import IrqDriver
 from tuned_epyc.host.drivers.knobs import KnobDriver
@@ -46,6 +47,7 @@ DRIVERS: Sequence[type[Driver[Any]]] = (
     DeadlineServerDriver,
     SliceDriver,
     ServiceDriver,
+    InheritanceDriver,
     EvictionDriver,
     WatchdogDriver,
     PowerDriver,

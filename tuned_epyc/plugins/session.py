@@ -43,6 +43,9 @@ class Session:
         self._keeper: Keeper | None = None
         self._defined: Variables | None = None
         self._profile_name = ""
+        with self._guard("read the [cpu] sections"):
+            if loaded := internals.profile_being_applied():
+                loader.take_over_cpu_options(loaded)
 
     @classmethod
     def join(cls) -> Session:
@@ -51,9 +54,6 @@ class Session:
             if cls.active:
                 cls.active.close()
             cls.active = cls()
-            with cls.active._guard("read the [cpu] sections"):
-                if loaded := internals.profile_being_applied():
-                    loader.take_over_cpu_options(loaded)
         return cls.active
 
     def add(self, section: Section, variables: Variables) -> None:

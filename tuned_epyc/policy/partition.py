@@ -19,6 +19,7 @@ from tuned_epyc.policy.settings import (
     Confinement,
     CpuMask,
     Eviction,
+    Inheritance,
     KernelThreads,
     Slice,
     is_own_slice,
@@ -191,7 +192,7 @@ def _make_slices(draft: Draft, options: Options) -> None:
         draft.note(section, message)
         return
     pool_slices.plan(draft, options, unplaced=_unplaced_pools(draft, options))
-    _note_manager_affinity(draft, section)
+    _mind_manager_affinity(draft, section)
     label, reason = "processes outside the pools", f"isolation={layout.isolation}"
     if layout.isolation == "confine":
         homes = tuple(own.name for own in draft.of(Slice) if not is_own_slice(own.name))
@@ -205,18 +206,20 @@ def _unplaced_pools(draft: Draft, options: Options) -> list[str]:
     return [name for name in names if _POOL_NAME.fullmatch(name)]
 
 
-def _note_manager_affinity(draft: Draft, section: str) -> None:
+def _mind_manager_affinity(draft: Draft, section: str) -> None:
     """Under steer, the leftover pool alone may never be used. Verify tells if it is."""
     inherited, layout = draft.facts.manager_cpus, draft.layout
     is_unused = layout.isolation == "steer" and [*layout.pools] == [LEFTOVER_POOL]
-    if not inherited or is_unused or layout.isolation == "evict":
+    if not inherited or layout.isolation == "evict":
+        return
+    if not draft.facts.keeps_pins:
+        reason = "this kernel drops it while a pool runs"
+        draft.settings.append(
+            Inheritance(section, reason, "CPUAffinity= of new services", inherited)
+        )
         return
     source = f"system.conf has CPUAffinity={pack(inherited)}"
-    if not draft.facts.keeps_pins:
-        message = "before Linux 6.2 a service that starts while a pool runs does not inherit it"
-        draft.note(section, f"{source}, but {message}; give such services a CPUAffinity= line")
-        return
-    for name, cpus in layout.pools.items():
+    for name, cpus in () if is_unused else layout.pools.items():
         if cpus & inherited and not cpus <= inherited:
             message = f"so services in pool {name} get only CPUs {pack(cpus & inherited)}"
             draft.note(section, f"{source}, {message}; take the pool's CPUs out of that line")

@@ -366,6 +366,13 @@ class Eviction(CpuSetting):
 
 
 @dataclass(frozen=True)
+class Inheritance(CpuSetting):
+    """A new service outside the pools gets the CPUAffinity= of system.conf."""
+
+    disturbed_by = Cause.UNIT_CHANGE
+
+
+@dataclass(frozen=True)
 class PoolService(CpuSetting):
     """The service of this name starts in a pool's slice. A template stands for its instances."""
 

@@ -52,6 +52,12 @@ class PowerDriver(PerCpuDriver[Power]):
             if getattr(setting, option) or getattr(setting, _DISTURBED_BY.get(option, option))
         ]
 
+    def write(self, cpu: int, path: str, value: str) -> None:
+        """The performance governor chooses the preference itself, and refuses any other."""
+        governor = f"{CPU_FOLDER}/cpu{cpu}/{_FILES['governor']}"
+        if _option(path) != "epp" or self.host.get(governor) != "performance":
+            self.host.write(path, value)
+
     def original_of(self, path: str) -> str:
         """The top moves with boost, so a CPU without a ceiling must not be given today's top."""
         value, folder = self.host.read(path), os.path.dirname(path)
