@@ -55,6 +55,9 @@ def run():
             server.profile("cpu-partitioning")
             reboot(server)
             stock = show("stock", interruptions(server, "system.slice"))
+        if not stock:
+            print(f"{release}: nothing interrupted stock, so there is no ratio")
+            continue
         ratio(
             f"{release}: quiet / stock", ours, stock, "times", 0.1 if release == "trixie" else 0.5
         )

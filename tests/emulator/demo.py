@@ -1,29 +1,34 @@
-"""make demo: the main job, on an emulated two-socket EPYC."""
+"""make demo: a service lands in its pool, on an emulated two-socket EPYC."""
 
 import sys
+
+from tests.support.docs import ROOT, blocks
 
 from .guest import saved_boot
 from .server import PACKAGE, Server
 from .shapes import TWO_SOCKETS
 
-VARIABLES = "/etc/tuned/epyc-hpc-variables.conf"
+PROFILE = "/etc/tuned/profiles/db/tuned.conf"
+DATABASE = """python3 -c 'data = b"x" * (200 << 20); any(iter(int, 1))'"""
+WHERE = "grep Cpus_allowed_list /proc/$(systemctl show --value -p MainPID db)/status"
 
 
-def show(server, command):
-    print(f"\nguest# {command}", flush=True)
-    result = server.attempt(command)
-    print(result.output, end="", flush=True)
-    if result.status:
-        sys.exit(f"The command failed with status {result.status}.")
-
-
-def changes(before, after, path=""):
-    for key in sorted({*before, *after}):
-        old, new = before.get(key, 0), after.get(key, 0)
-        if isinstance(old, dict):
-            yield from changes(old, new, f"{path}{key} ")
-        elif old != new:
-            yield f"  {path}{key}: {old} -> {new}"
+def steps(server):
+    """Gives each command with its result. The profile is the README's."""
+    server.install_service("db", DATABASE)
+    server.write(PROFILE, blocks((ROOT / "README.md").read_text(), "ini")[0])
+    for command in (
+        f"cat {PROFILE}",
+        WHERE,
+        "tuned-epyc plan db",
+        "tuned-adm profile db",
+        "systemctl restart db && sleep 8",
+        "tuned-adm verify",
+        WHERE,
+        "tuned-epyc ps",
+        "tuned-epyc measure noise --pool db --seconds 5",
+    ):
+        yield command, server.attempt(command)
 
 
 def main():
@@ -31,16 +36,11 @@ def main():
     print("Resuming an emulated two-socket EPYC with Debian 13 and stock TuneD", flush=True)
     with Server("trixie", TWO_SOCKETS, saved) as server:
         server.run("for nic in /sys/class/net/en*; do ip link set ${nic##*/} up; done")
-        show(server, f"dpkg -i {server.upload(PACKAGE)}")
-        show(server, f"echo epyc_hugepages_per_node=64 >>{VARIABLES}")
-        show(server, f"echo epyc_isolation=steer >>{VARIABLES}")
-        show(server, "tuned-epyc plan epyc-hpc")
-        parts = "knobs", "pages", "irqs", "slices", "irqbalance"
-        before = server.state(*parts)
-        for command in ("tuned-adm profile epyc-hpc", "tuned-adm verify", "tuned-epyc status"):
-            show(server, command)
-        print("\nWhat changed, read from the guest's kernel:")
-        print("\n".join(changes(before, server.state(*parts))))
+        server.run(f"dpkg -i {server.upload(PACKAGE)}")
+        for command, result in steps(server):
+            print(f"\nguest# {command}\n{result.output}", end="", flush=True)
+            if result.status > ("measure" in command):  # It exits 1 when it finds noise.
+                sys.exit(f"The command failed with status {result.status}.")
 
 
 if __name__ == "__main__":

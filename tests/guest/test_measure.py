@@ -6,8 +6,9 @@ import re
 import pytest
 
 from tests.benchmarks.counts import SEND, WIRE
+from tests.emulator import demo
 from tests.emulator.shapes import E1000E_NIC, GPUS
-from tests.support.docs import ROOT, blocks
+from tests.support.docs import ROOT, assert_like_sample, blocks
 
 POOL = "[epyc_partition]\npool.a=4-7\n"
 READS = "sh -c 'while :; do dd if=/dev/vda of=/dev/null bs=4k count=2000 iflag=direct status=none; done'"
@@ -43,11 +44,9 @@ def test_each_planted_disturbance_is_named_and_its_remedy_removes_it(server):
     server.profile("mine")
     server.run("systemctl stop reads")
     server.service("reads2", READS)
-    assert set(remedies(server)) <= {
-        "scheduler tick",
-        "memory statistics",
-        "draining of page lists",
-    }
+    left = remedies(server)
+    assert left.keys().isdisjoint(["intruder.service", queue, "lockup watchdog"]), left
+    assert all(remedy.endswith("epyc-boot, and reboot") for remedy in left.values()), left
     assert server.run(INSTANCES) == ""
     for signal in ("INT", "KILL"):
         started = f'until [ -n "$({INSTANCES})" ]; do sleep 0.2; done; sleep 2'
@@ -55,6 +54,17 @@ def test_each_planted_disturbance_is_named_and_its_remedy_removes_it(server):
             f"set -m; tuned-epyc measure noise --seconds 99 & {started}; kill -{signal} %1; sleep 4"
         )
         assert server.run(INSTANCES) == ""
+
+
+def test_the_demo_and_the_samples_of_the_manual(trixie):
+    results = dict(demo.steps(trixie))
+    assert [result.status for result in results.values()] == [0] * (len(results) - 1) + [1]
+    assert results[demo.WHERE].output.split()[1] == "12-15"
+    for command in [*results][-2:]:
+        assert_like_sample(command, results[command].output)
+    trixie.run("systemctl stop db; tuned-adm profile epyc-hpc")
+    command = "tuned-epyc measure bandwidth"
+    assert_like_sample(command, trixie.attempt(f"{command} --seconds 0.1").output)
 
 
 def test_gaps_bandwidth_and_metrics_under_confine(boot):
@@ -107,14 +117,13 @@ def test_two_profiles_are_compared_and_the_first_one_found_comes_back(trixie):
         words = f"{first} {second} --rounds 2 --metric '(\\d+)' --json -- {command}"
         return json.loads(server.run(f"tuned-epyc measure profiles {words}"))
 
-    show = "sh -c 'echo 10$(cat /proc/sys/kernel/numa_balancing)0' -- x"
-    equal, unequal = (
-        compare("epyc-hpc", "same", show),
-        compare("epyc-hpc", "epyc-throughput", show.replace(")0", ")00").replace("10$", "1$")),
-    )
-    assert not equal["differs"] and equal["verdict"].startswith("No difference")
+    show = "sh -c 'echo 1$(cat /proc/sys/kernel/numa_balancing)00' -- x"
+    unequal = compare("epyc-hpc", "epyc-throughput", show)
     assert unequal["verdict"].startswith("epyc-throughput gives 10.0% more than epyc-hpc")
-    assert all(run["cpu_migrations"] is not None for run in equal["profiles"][0]["runs"])
+    assert all(run["cpu_migrations"] is not None for run in unequal["profiles"][0]["runs"])
+    server.write("/root/work", "#!/bin/sh\nhead -c 20M /dev/zero | sha256sum\n")
+    command = "tuned-epyc measure profiles epyc-hpc epyc-throughput --rounds 3 -- ./work"
+    assert_like_sample(command, server.run(f"cd /root; chmod +x work; {command}"))
     for signal in ("INT", "KILL"):
         command = (
             "tuned-epyc measure profiles epyc-latency same -- sh -c 'touch /run/began; sleep 9'"

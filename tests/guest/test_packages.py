@@ -8,6 +8,7 @@ import pytest
 from tests.emulator.guest import saved_boot
 from tests.emulator.server import PACKAGE, ROOT
 from tests.emulator.shapes import E1000E_NIC
+from tests.support.docs import samples
 from tuned_epyc import __version__
 
 from .expect import DROP_ALTNAME, pages
@@ -146,11 +147,11 @@ def test_a_wheel_in_a_virtual_environment(boot, tmp_path):
     command = "/opt/env/bin/tuned-epyc"
     assert "IRQs of enp129s0" in stock.run(f"runuser -u operator1 -- {command} plan epyc-hpc")
     before = stock.state()
-    stock.run(f"{command} install")
+    assert stock.run(f"{command} install") == samples("text")[f"sudo {command} install"].strip()
     stock.activate("epyc-hpc")
     assert stock.get("knobs")["numa_balancing"] == "0"
     stock.run(f"echo epyc_ksm=on >>{VARIABLES}; {command} install")
     stock.verify()
-    assert stock.run(f"{command} uninstall") == f"Kept {VARIABLES}, which was edited."
+    assert stock.run(f"{command} uninstall") == samples("text")[f"sudo {command} uninstall"].strip()
     stock.assert_restored(before)
     assert stock.run(LEFTOVERS) == VARIABLES

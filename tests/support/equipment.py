@@ -27,6 +27,7 @@ class EquippedHost(FakeHost):
         self._requests = {}  # The frequency limits that were written, by path.
         for number, l3 in zip(self.l3_ids, machine.l3s):
             self.put({f"{CPU}/cpu{cpu}/cache/index3/id": number for cpu in l3})
+            self.put({f"{CPU}/cpu{cpu}/cache/index3/size": "32768K" for cpu in l3})
         for cpu in machine.cpus:
             files = {
                 "power/pm_qos_resume_latency_us": 0,
@@ -99,6 +100,9 @@ class EquippedHost(FakeHost):
             refuse(errno.EBUSY)
         if (file, value) == ("scaling_governor", "performance") and self.exists(preference):
             self.put({preference: value})
+        if file == "scaling_governor" and self.exists(preference):
+            listed = value if value == "performance" else PREFERENCES
+            self.put({f"{folder}/energy_performance_available_preferences": listed})
         if file.endswith("_freq"):
             self._requests[f"{folder}/{file}"] = int(value)
         self.put({f"{folder}/{file}": value})

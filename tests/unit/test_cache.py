@@ -89,6 +89,14 @@ def test_other_programs_keep_their_groups_ways_cpus_and_mount(host):
     assert host.schemata() == [FREE] * 4
 
 
+def test_an_exclusive_share_outlasts_a_later_group_and_a_wrong_edit(host):
+    start(host, section("l3=8M exclusive=on"))
+    host.make_group(f"{RESCTRL}/late")
+    assert "late shares its ways" in failures(start(host, section("l3=8M exclusive=on")))[0]
+    assert "an L3 has only 32M" in problems(start(host, section("l3=80M exclusive=on")).plan)
+    assert (host.schemata("epyc-a")[1], host.schemata()[1]) == ("f000 4096", "0fff 4096")
+
+
 def test_a_mount_that_was_there_stays_and_its_lock_is_respected(host, monkeypatch):
     host.mount("resctrl", RESCTRL)
     monkeypatch.setattr(resctrl, "LOCK_SECONDS", 0)
@@ -184,6 +192,7 @@ def nic_host(make_host):
 
 def test_queues_come_before_irqs_and_maps_and_change_only_once(nic_host):
     host, text = nic_host, "[epyc_irq]\nqueues=CPUs\ncpus=0-2"
+    host.put({"/sys/class/net/eth0/queues/tx-0/xps_cpus": "0000f000"})
     before = host.state()
     keeper = start(host, text)
     assert failures(keeper) == [] and host.channels["eth0"] == [8, 3]
@@ -202,6 +211,14 @@ def test_queues_come_before_irqs_and_maps_and_change_only_once(nic_host):
     host.set_online("0-15")
     reconciler.restore(host)
     assert host.state() == before
+
+
+def test_cpus_that_return_do_not_restart_the_link(nic_host):
+    nic_host.set_online("0-7")
+    keeper = start(nic_host, "[epyc_irq]\nqueues=cpus")
+    nic_host.set_online("0-15")
+    keeper.keep_up(Cause.CPU_HOTPLUG)
+    assert nic_host.channels["eth0"] == [8, 4]
 
 
 def test_queues_that_a_card_cannot_have(nic_host):

@@ -40,7 +40,7 @@ def test_every_profile_example_applies(make_host, daemon, etc, example):
     host.put(
         {f"/sys/kernel/debug/sched/fair_server/cpu{cpu}/runtime": 50 for cpu in host.cpus_online}
     )
-    units = "feed", "postgresql@", "reports"
+    units = "feed", "postgresql@", "reports", "db"
     host.put({f"/etc/systemd/system/{name}.service": "" for name in units})
     parent = "" if "[main]" in example else "[main]\ninclude=epyc-latency\n"
     pool = "\n[epyc_partition]\npool.feed=1 l3" if "pool:feed" in example and parent else ""
@@ -49,12 +49,6 @@ def test_every_profile_example_applies(make_host, daemon, etc, example):
     daemon.switch("example")
     assert plans.applied(host).problems == ()
     assert daemon.verify(), daemon.errors
-
-
-def test_the_readme_shows_real_output(make_host, command):
-    machine = machines.with_device(machines.two_7713s(), "eth0", 0, 0)
-    make_host(machines.with_device(machine, "nvme0n1", 1, 0, "nvme"))
-    assert command("topology", "--profile", "epyc-latency") in TEXT
 
 
 def test_every_name_is_in_the_manual():

@@ -165,6 +165,12 @@ def test_trials_are_fair_and_keep_within_free_memory():
         bandwidth.workers(machine, trials[0], 32 * M, {0: 100 * M})
 
 
+def test_nodes_are_compared_on_as_many_dies():
+    machine = machines.epyc(1, 2, 2, 4, threads=1)
+    trials = bandwidth.trials(machine, machine.cpus - machine.l3s[0], frozenset({0}), None)
+    assert [trial.cpus for trial in trials if trial.kind == "node"] == [*machine.l3s[1:3]]
+
+
 def test_bandwidth_keeps_off_busy_pools_and_a_slow_node_stands_out(host, command, monkeypatch):
     used = set()
 
@@ -241,6 +247,9 @@ def test_metrics_follow_verify_and_have_no_series_for_an_irq(host, daemon, child
         for line in lines
     )
     host.put({"/proc/sys/vm/zone_reclaim_mode": 1})
+    assert "no ordinary file" in command(
+        "status", "--prometheus", "--output", "/dev/null", status=2
+    )
     command("status", "--prometheus", "--output", "/metrics/epyc.prom")
     assert "tuned_epyc_ok 0" in host.get("/metrics/epyc.prom") and host.entries("/metrics") == [
         "epyc.prom"

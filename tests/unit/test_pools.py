@@ -87,11 +87,53 @@ def test_evict_moves_all_but_pinned_threads_and_gives_their_cpus_back(host):
     host.add_thread(105, "poller", {2}, "/system.slice")
     assert failures(keeper) == []
     host.set_affinity(100, ALL)
-    assert "free (100) may run on every CPU" in failures(keeper)[0]
+    assert "free (100) may run on the pools" in failures(keeper)[0]
     keeper.keep_up(Cause.UNIT_CHANGE)
     assert host.affinity(100) == HOUSEKEEPING
     reconciler.restore(host)
     assert [host.affinity(n) for n in (1, 100, 104, 103, 105)] == [ALL, ALL, ALL, HOUSEKEEPING, {2}]
+
+
+@pytest.mark.parametrize("pin", [DB, HOUSEKEEPING])
+def test_an_owners_pin_stays_even_where_it_looks_like_ours(host, pin):
+    host.set_affinity(200, pin)
+    for _ in range(2):
+        start(host, pools("evict"))
+    assert host.affinity(200) == pin
+    reconciler.restore(host)
+    assert host.affinity(200) == pin
+
+
+def test_evict_with_affinities_from_systemd(host):
+    host.put(
+        {
+            "/etc/systemd/system/db.service": "CPUAffinity=0-15",
+            "/etc/systemd/system.conf": "CPUAffinity=0-7",
+        }
+    )
+    host.systemd.units["db.service"]["CPUAffinity"] = "0-15"
+    keeper = start(host, pools("evict", ""))
+    host.set_affinity(1, range(8))  # A reload does that.
+    assert "systemd (1)" in failures(keeper)[0]
+    keeper.keep_up()
+    assert host.affinity(1) == {0, 4}
+    reconciler.restore(host)
+    assert host.affinity(200) == ALL
+
+
+def test_a_line_with_a_problem_moves_nothing():
+    lines = {
+        "units.db=dv web": "finds no unit",
+        "pool.b=6-7,14\nthreads.b=1": "whole cores",
+        "pool.a=all ~l3:1\npool.b=9 cores\nunits.b=db": "asked for 9",
+    }
+    for line, message in lines.items():
+        planned = plan(pools("steer", line), machines.epyc(), units=UNITS)
+        assert (
+            message in problems(planned)
+            and not planned.of(PoolService)
+            and not planned.layout.unused
+        )
 
 
 def test_a_kill_after_any_change_under_evict_loses_nothing(make_host):

@@ -134,3 +134,28 @@ def test_passive_mode_shared_policies_and_no_driver(host, make_host):
     bare = make_host(machines.epyc())
     assert "has no cpufreq driver" in problems(start(bare, section("max_freq=60%")).plan)
     assert "it needs cpus" in problems(plan("[epyc_power]\nwake=any", machines.epyc()))
+
+
+def test_epp_can_be_chosen_while_the_governor_is_performance(host):
+    start(host, section("governor=performance"))
+    assert failures(start(host, section("epp=power boost=off min_freq=100%"))) == []
+    assert host.power(2) == "0 powersave power 0 2400000 2400000"
+
+
+def test_a_limit_stays_on_its_cpus_when_indexes_shift(host):
+    keeper = start(host, section("max_freq=2GHz"))
+    host.set_online("2-7,10-15")
+    keeper.keep_up(Cause.CPU_HOTPLUG)
+    assert [host.power(cpu).split()[-1] for cpu in (2, 4)] == ["2000000", "3700000"]
+
+
+def test_the_priority_of_cpu_sections_counts(host, daemon, child):
+    child(
+        "[one]\ntype=cpu\npriority=-1\ndevices=cpu15\ngovernor=powersave\nforce_latency=50\n"
+        + section("wake=any")
+    )
+    daemon.switch("mine")
+    assert [host.power(cpu).split()[:2] for cpu in (15, 14)] == [
+        ["50", "powersave"],
+        ["50", "performance"],
+    ]

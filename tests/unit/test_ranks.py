@@ -128,6 +128,7 @@ def test_ranks_share_no_core_and_every_gpu_is_used(seed):
         max(Counter(core for rank in placed for core in machine.cores if core & rank.cpus).values())
         == 1
     )
+    assert count > len(machine.gpus) or sum(len(rank.gpus) for rank in placed) == len(machine.gpus)
     assert {gpu.address for rank in placed for gpu in rank.gpus} == {
         gpu.address for gpu in machine.gpus
     }
@@ -195,6 +196,24 @@ def test_gpus_that_the_launcher_has_narrowed(host, launch):
     )
 
 
+def test_gpus_that_slurm_or_a_script_under_it_has_chosen(host, launch):
+    step = "SLURM_LOCALID={} SLURM_STEP_TASKS_PER_NODE={} CUDA_VISIBLE_DEVICES={}"
+    scripted = [
+        parse(launch("", step.format(n, 6, n // 3), "slurmstepd")["cpus"]) for n in range(6)
+    ]
+    assert sum(map(len, scripted)) == 16 and union(scripted[:3]) == parse("4-7,12-15")
+    closest = (
+        "SLURM_GPU_BIND=closest SLURM_CPU_BIND_TYPE=mask_cpu: SLURM_CPU_BIND_LIST=0x0F0F,0xF0F0"
+    )
+    assert launch(closest, step.format(0, 2, 1), "slurmstepd")["cpus"] == "0-3,8-11"
+    copied = launch(
+        closest.partition(" ")[2],
+        f"{step.format(0, 2, '0,1')} LOCAL_RANK=0 LOCAL_WORLD_SIZE=2",
+        own="0",
+    )
+    assert (copied["cpus"], copied["CUDA_VISIBLE_DEVICES"]) == ("0-3,8-11", "1,0")
+
+
 def test_under_torchrun_device_local_rank_is_the_ranks_own(host, launch):
     added = "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none"
     found = launch("", f"{added} OMP_NUM_THREADS=1", "torchrun")
@@ -218,10 +237,16 @@ def test_rocm_numbers_its_gpus_as_the_kernel_does(make_host, launch, command):
         )
     found = launch("HIP_VISIBLE_DEVICES=0,1", mpi(1))
     assert found["ROCR_VISIBLE_DEVICES"] == "1" and "HIP_VISIBLE_DEVICES" not in found
+    assert launch("", f"{mpi(0)} ROCR_VISIBLE_DEVICES=0")["cpus"] == "0-3,8-11"
     assert command("export", "gres", "--name", "g[1-2]").splitlines() == [
         "NodeName=g[1-2] Name=gpu File=/dev/dri/renderD128 Cores=0-3",
         "NodeName=g[1-2] Name=gpu File=/dev/dri/renderD129 Cores=4-7",
     ]
+    partition = f"location_id {0x12 << 8 | 1}\ndrm_render_minor 130"
+    host.put(
+        {"/sys/class/kfd/kfd/topology/nodes/3/properties": partition, "/dev/dri/renderD130": ""}
+    )
+    assert [launch("", mpi(n, 4))["ROCR_VISIBLE_DEVICES"] for n in range(4)] == ["0", "0", "1", "2"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.support import machines, planning
-from tests.support.docs import ROOT
 from tests.support.kernel import CGROUPS
 from tests.support.planning import plan, problems
 from tuned_epyc.host import plans
@@ -342,14 +341,14 @@ def test_a_damaged_memory_is_reported_and_replaced(host, daemon, grown):
     assert json.loads(host.read(plans.REMEMBERED))["allotments"]
 
 
-def test_repack(host, daemon, command, grown, monkeypatch):
+def test_repack(golden, host, daemon, command, grown, monkeypatch):
     monkeypatch.setattr("os.geteuid", lambda: 0)
     monkeypatch.setattr("subprocess.run", lambda words, **_: daemon.switch(" ".join(words[2:])))
     host.start_service(200, "db", "epyc-b.slice")
     before = host.state()
     assert "a fresh layout would give other CPUs to pool:b" in command("status")
     shown = command("repack")
-    assert shown in (ROOT / "docs/layout.md").read_text()
+    golden("repack", shown)
     daemon.restart()
     assert host.state() == before
     command("repack", "--yes")

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.support.docs import ROOT
 from tests.support.kernel import CGROUPS, KERNEL_THREAD
 from tuned_epyc.cli.main import main
 
@@ -135,7 +134,7 @@ def impact(command, *words):
     return [f"{i['effect']} {i['kind']} {i['name']}: {i['detail']}" for i in found]
 
 
-def test_the_impact_of_confine(host, command):
+def test_the_impact_of_confine(golden, host, command):
     docker = f"/system.slice/docker-{'ab' * 32}.scope"
     host.add_thread(300, "app", host.cpus_online, docker)
     host.add_thread(
@@ -165,7 +164,7 @@ def test_the_impact_of_confine(host, command):
         "fails VM old: would no longer start: it is pinned to CPUs 7 in machine.slice",
     } <= set(impact(command, *words))
     shown = command("plan", *words).partition("\n\nImpact on this host\n")[2]
-    assert shown in (ROOT / "docs/command.md").read_text()
+    golden("impact-confine", shown)
     assert "ok.service" not in shown and "(101)" not in shown
     assert impact(command, "epyc-latency") == [] and host.changes == []
 

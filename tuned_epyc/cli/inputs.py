@@ -66,7 +66,9 @@ def pool_named(plan: Plan, name: str) -> str:
     return pool
 
 
-def select(request: Request, machine: Machine, plan: Plan | None) -> CpuSet:
+def select(
+    request: Request, machine: Machine, plan: Plan | None, within: CpuSet | None = None
+) -> CpuSet:
     """An amount comes from the CPUs that no named pool has, unless its selector names a role."""
     names_role = request.where.uses("role")
     if names_role and not plan:
@@ -74,6 +76,7 @@ def select(request: Request, machine: Machine, plan: Plan | None) -> CpuSet:
     named = request.where.select(machine, plan.layout.roles if plan else None)
     if not request.is_counted:
         return named
+    named = named if within is None else named & within
     if not plan or not plan.layout.pools:
         return request.fill(machine, named, named)
     unused = union(plan.layout.unused.values())

@@ -29,6 +29,7 @@ _FIRST_GROUP = 1  # It has the kernel's own uevents on one socket, and link chan
 _SUBSYSTEMS = frozenset(b"pci virtio net queues block nvme infiniband".split())
 WATCHED_FOLDERS = (RUNNING, DEFINED_DOMAINS)  # A change in these brings the next poll forward.
 _IN_MOVED_TO_OR_DELETE = 0x80 | 0x200
+_LIBC = ctypes.CDLL(None)
 _LINK_INDEX = struct.Struct("=20xi")  # In ifinfomsg, after the netlink header.
 
 
@@ -50,10 +51,9 @@ def _listen(protocol: int) -> socket.socket:
 
 def _watch_folders(tree: Tree) -> int:
     """Gives -1 where inotify is used up. The poll then finds the changes a little later."""
-    libc = ctypes.CDLL(None)
-    descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+    descriptor: int = _LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
     for folder in WATCHED_FOLDERS:
-        libc.inotify_add_watch(descriptor, os.fsencode(tree.path(folder)), _IN_MOVED_TO_OR_DELETE)
+        _LIBC.inotify_add_watch(descriptor, os.fsencode(tree.path(folder)), _IN_MOVED_TO_OR_DELETE)
     return descriptor
 
 

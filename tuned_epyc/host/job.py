@@ -12,11 +12,10 @@ from tuned_epyc.host import tasks
 from tuned_epyc.host.system import APPLIED_PLAN, Host
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
-from tuned_epyc.machine.gpus import in_runtime_order
 from tuned_epyc.machine.model import Device, Machine, RuntimeGpu
 from tuned_epyc.workloads import launchers
 from tuned_epyc.workloads.launchers import Environment, Position
-from tuned_epyc.workloads.ranks import fabric, rdma_name
+from tuned_epyc.workloads.ranks import fastest_nics
 
 # These bind each rank by rules of their own, within the CPUs that they were given themselves.
 _BINDERS = ("mpirun", "mpiexec", "orterun", "orted", "prterun", "prted", "hydra", "palsd")
@@ -43,7 +42,7 @@ def launcher(host: Host, variable: str, value: str) -> Launcher:
 
 def cpus(host: Host, position: Position, parent: Launcher, environment: Environment) -> CpuSet:
     """The launcher may have bound this rank to a part of them."""
-    if position.variable == launchers.SLURM and (step := launchers.slurm_step_cpus(environment)):
+    if position.variable == launchers.SLURM and (step := union(launchers.slurm_masks(environment))):
         return step & cgroup_cpus(host, step)
     own = frozenset(host.affinity(parent.pid if parent.name.startswith(_BINDERS) else 0))
     return own & cgroup_cpus(host, own)
@@ -81,7 +80,7 @@ def with_inherited_mask_lifted(host: Host, machine: Machine, allowed: CpuSet) ->
     return cgroup_cpus(host, machine.cpus) if is_evicted else allowed
 
 
-def without_the_hosts_own(host: Host, allowed: CpuSet) -> CpuSet:
+def cpus_for_work(host: Host, allowed: CpuSet) -> CpuSet:
     """Leaves out housekeeping, and the named pools unless the job lies in them."""
     stored = _applied_layout(host).get("pools", {})
     if not (pools := {name: cpuset.parse(own) for name, own in stored.items()}):
@@ -94,26 +93,19 @@ def without_the_hosts_own(host: Host, allowed: CpuSet) -> CpuSet:
     )
 
 
-def usable_gpus(host: Host, machine: Machine) -> list[RuntimeGpu]:
+def may_use(host: Host, gpu: RuntimeGpu) -> bool:
     """A runtime does not count a GPU that the job's cgroup denies it."""
-    return [
-        gpu
-        for gpu in in_runtime_order(machine, host)
-        if os.access(host.path(gpu.file), os.R_OK | os.W_OK) or _is_made_on_demand(host, gpu)
-    ]
-
-
-def _is_made_on_demand(host: Host, gpu: RuntimeGpu) -> bool:
-    """NVIDIA's files may not exist until the first program uses a GPU."""
-    return (
-        bool(gpu.uuid) and gpu.file.startswith("/dev/nvidia") and not host.exists("/dev/nvidiactl")
-    )
+    if gpu.uuid and gpu.file.startswith("/dev/nvidia") and not host.exists("/dev/nvidiactl"):
+        return True  # The first program that uses a GPU makes NVIDIA's files.
+    return os.access(host.path(gpu.file), os.R_OK | os.W_OK)
 
 
 def usable_nics(host: Host, machine: Machine) -> list[Device]:
     def is_down(nic: Device) -> bool:
-        if name := rdma_name(nic):
+        if name := nic.rdma_name:
             return "DOWN" in host.get(f"/sys/class/infiniband/{name}/ports/1/state")
         return {host.get(f"/sys/class/net/{name}/operstate") for name in nic.names} == {"down"}
 
-    return fabric([device for device in machine.devices if device.is_nic and not is_down(device)])
+    return fastest_nics(
+        [device for device in machine.devices if device.is_nic and not is_down(device)]
+    )

@@ -52,6 +52,12 @@ class Lookout:
         if Cause.CPUSET_CHANGE in watched:
             causes |= self._poll_pins() if self._erases_pins else Cause.NONE
             causes |= self._poll_slices(plan) | self._poll_units(plan)
+        # A reload gives systemd the CPUAffinity= of system.conf again.
+        for eviction in plan.of(Eviction):
+            if not host.affinity(tasks.SYSTEMD) <= eviction.cpus and roaming_threads(
+                host, eviction.cpus
+            ):
+                causes |= Cause.UNIT_CHANGE
         return causes
 
     def _poll_slices(self, plan: Plan) -> Cause:

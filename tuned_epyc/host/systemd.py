@@ -9,6 +9,7 @@ from typing import Any
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.system import SECONDS, SYSTEMD, Host
+from tuned_epyc.machine.cpuset import CpuSet, from_bytes
 
 RUNTIME_UNITS = "/run/systemd/system"
 TUNED_UNIT = "tuned.service"
@@ -40,6 +41,9 @@ class Systemd:
         """It loads the unit, if that is not loaded yet."""
         label = re.sub("[^A-Za-z]", lambda match: f"_{ord(match[0]):02x}", unit)
         return self._get(f"{_MANAGER}/unit/{label}", interface, name)
+
+    def affinity_of(self, service: str) -> CpuSet:
+        return from_bytes(bytes(self.get(service, "CPUAffinity", "Service")))
 
     def loaded(self, *patterns: str) -> set[str]:
         """These units are in systemd's memory, so it will not read their files again."""

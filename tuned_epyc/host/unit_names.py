@@ -48,7 +48,10 @@ def with_own_affinity(tree: Tree) -> list[str]:
             path = f"{folder}/{name}"
             if name.endswith((".service", ".service.d")):
                 files = [f"{path}/{n}" for n in tree.entries(path)] or [path]
-                if any(re.search(r"(?m)^\s*CPUAffinity", tree.get(file)) for file in files):
+                if any(
+                    re.search(r"(?m)^\s*CPUAffinity[ \t]*=[ \t]*\S", tree.get(file))
+                    for file in files
+                ):
                     names.add(name.removesuffix(".d"))
     templates = tuple(name.removesuffix(".service") for name in names if "@." in name)
     return sorted({*names, *(unit for unit in running(tree) if unit.startswith(templates))})

@@ -12,6 +12,8 @@ from tuned_epyc.machine import cpuset, xmlfile
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.model import Device, Machine, Node, PciIdentity, Processor, assemble
 
+_RDMA = ("3", "48")  # Format 3 has a set of bits where the others have a number.
+
 
 def parse(data: bytes) -> Machine:
     topology = xmlfile.parse(data)
@@ -112,7 +114,8 @@ def _devices(root: Element, machine: Machine) -> Iterator[Device]:
         element, above, bridges = pending.pop()
         children = element.findall("object")
         if element.get("type") in ("PCIDev", "OSDev"):
-            named = (child for child in element.iter("object") if child.get("type") == "OSDev")
+            named = [child for child in element.iter("object") if child.get("type") == "OSDev"]
+            rdma = (own.get("name", "") for own in named if own.get("osdev_type") in _RDMA)
             names = tuple(child.get("name", "") for child in named)
             cpus = _cpus(above) & machine.cpus
             nodes = {machine.node_of.get(cpu) for cpu in cpus}
@@ -124,6 +127,7 @@ def _devices(root: Element, machine: Machine) -> Iterator[Device]:
                 cpus,
                 names,
                 identity=identity,
+                rdma_name=next(rdma, ""),
                 link_speed=float(element.get("pci_link_speed", 0)),
                 bridges=bridges,
             )

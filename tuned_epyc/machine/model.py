@@ -98,6 +98,7 @@ class Device(NamedTuple):
     allocation: int = 0  # Changes when it has allocated them anew, even with the same numbers.
     links: tuple[Link, ...] = ()
     identity: PciIdentity = PciIdentity()
+    rdma_name: str = ""
     link_speed: float = 0  # Of a NIC's PCIe link, in GB/s.
     bridges: tuple[str, ...] = ()  # The addresses of those above it, from the root down.
 

@@ -14,7 +14,7 @@ _NETWORK_OR_DISPLAY = (0x02, 0x03, 0x12)
 
 
 def read_device(machine: Machine, tree: Tree, address: str) -> Device:
-    """It has no names and no interrupts yet."""
+    """Gives the device without its names and interrupts."""
     folder = f"{PCI_FOLDER}/{address}"
     node = machine.node_by_id.get(int(tree.get(f"{folder}/numa_node") or -1))
     device = Device(
@@ -27,7 +27,8 @@ def read_device(machine: Machine, tree: Tree, address: str) -> Device:
     if not device.is_nic:
         return device
     lanes, rate = (link_figure(tree, address, f"max_link_{name}") for name in ("width", "speed"))
-    return device._replace(link_speed=lanes * rate / 8)
+    rdma_name = min(tree.entries(f"{folder}/infiniband"), default="")
+    return device._replace(rdma_name=rdma_name, link_speed=lanes * rate / 8)
 
 
 def link_figure(tree: Tree, address: str, name: str) -> float:

@@ -15,12 +15,16 @@ def read_machine(tree: Tree) -> Machine:
     return with_devices(sysfs.read_topology(tree), tree)
 
 
+def is_machine(path: str) -> bool:
+    return path.lower().endswith(".xml") or os.path.isdir(f"{path}/sys")
+
+
 def machines_in(path: str) -> list[str]:
     """A folder that is no machine itself stands for the machines in it."""
     if not os.path.isdir(path) or os.path.isdir(f"{path}/sys"):
         return [path]
     inside = (os.path.join(path, name) for name in sorted(os.listdir(path)))
-    return [p for p in inside if p.lower().endswith(".xml") or os.path.isdir(f"{p}/sys")] or [path]
+    return [*filter(is_machine, inside)] or [path]
 
 
 def load(path: str, *, devices: bool = True) -> Machine:

@@ -10,7 +10,6 @@ from tuned_epyc.errors import EpycError, some
 from tuned_epyc.host import affinity, cgroups, libvirt, tasks, unit_names
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
-from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.observe import usage
@@ -130,7 +129,7 @@ class Survey:
         systemd = Systemd(self._host)
         for unit in unit_names.with_own_affinity(self._host) if systemd.is_running else ():
             with contextlib.suppress(EpycError):  # It is a template, or its file is broken.
-                pin = cpuset.from_bytes(bytes(systemd.get(unit, "CPUAffinity", "Service")))
+                pin = systemd.affinity_of(unit)
                 home = systemd.get(unit, "Slice", "Service")
                 service = self._services.get(unit)
                 if self._loses_all(pin, home, service.slice if service else home):

@@ -42,6 +42,7 @@ def run(text: str) -> str:
         else:
             report.variables = _checked(defined.get_env())
             _check_units(load.profile.units.values())
+            report.priorities = {n: loader.priority_of(u) for n, u in load.profile.units.items()}
     except InputError as error:
         if not fall_back(load.profile, str(error)):
             raise

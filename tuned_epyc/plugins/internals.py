@@ -54,6 +54,7 @@ class LoadReport:
         self.refusal = ""
         self.notes: list[Remark] = []
         self.variables: Mapping[str, str] = {}
+        self.priorities: dict[str, int] = {}  # Older TuneD removes them before it starts plugins.
         self.taken_over: dict[str, dict[str, str]] = {}  # The options of [cpu], by section.
 
 

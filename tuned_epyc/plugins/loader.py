@@ -162,10 +162,10 @@ def take_over_cpu_options(loaded: LoadedProfile, cpuinfo: str = "") -> None:
         u.type == Power.plugin and _is_active(u, cpuinfo) for u in units
     ):
         return
-    stock = (unit for unit in units if unit.type == "cpu" and _is_active(unit, cpuinfo))
-    for unit in sorted(stock, key=priority_of):
-        # Only udev can tell which CPUs such a section has, so it keeps all but the global limit.
-        names = power.STOCK_OPTIONS[: 1 if unit.devices_udev_regex else None]
+    stock = [unit for unit in units if unit.type == "cpu" and _is_active(unit, cpuinfo)]
+    # Only udev can tell which CPUs its regex matches, so then only the global limit moves.
+    names = power.STOCK_OPTIONS[: 1 if any(unit.devices_udev_regex for unit in stock) else None]
+    for unit in sorted(stock, key=lambda unit: report.priorities.get(unit.name, priority_of(unit))):
         taken = {name: unit.options.pop(name) for name in names if name in unit.options}
         report.taken_over[unit.name] = {**taken, "devices": unit.devices or "*"}
         unit.options["force_latency"] = "none"  # Without it, older TuneD sets a limit of its own.

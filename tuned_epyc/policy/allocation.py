@@ -131,7 +131,7 @@ def _check_enough(offers: list[_Offer], count: int, unit: str) -> None:
     have = sum(offer.size for offer in offers)
     if have < count:
         cpus = pack(union(core for offer in offers for core in offer.cores))
-        where = f" (CPUs {cpus})" if cpus else ""
+        where = f" (CPUs {cpus})" if cpus else f"; only whole {unit}s count"
         raise FitError(f"asked for {counted(count, unit)}, with {have} free{where}")
 
 

@@ -16,6 +16,7 @@ from tuned_epyc.policy.values import Amount, format_size
 
 GROUP_PREFIX = "epyc-"
 MEGABYTES_A_STEP = 125  # AMD counts in eighths of a GB/s.
+_USUAL_WAYS = 16  # Until resctrl is mounted, nothing tells.
 _MOST_CLASSES = 15  # Every EPYC has 16, and the default group takes one.
 
 
@@ -95,10 +96,13 @@ def _steps(draft: Draft, megabytes: int, l3s: int) -> int:
 
 
 def _check_room(draft: Draft, share: CacheShare) -> None:
-    """Sizes, and what other programs hold, can be judged only on the host."""
+    """What other programs hold can change at any time, so the driver judges that."""
     shares = [*draft.of(CacheShare), share]
     if sum(own.limits_l3 or bool(own.steps) for own in shares) > _MOST_CLASSES:
         raise FitError(f"the processor has classes for only {_MOST_CLASSES} sections; merge some")
+    for l3 in draft.facts.surveys.get(CacheShare.plugin, ()):
+        ways = l3.ways or _USUAL_WAYS
+        masks(shares, l3._replace(ways=ways), (1 << ways) - 1, 0)
     for l3 in draft.machine.l3s:
         kept = sum(float(own.percent or 0) for own in shares if own.is_exclusive and own.cpus & l3)
         if kept >= 100:

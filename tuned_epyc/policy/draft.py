@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tuned_epyc.errors import EpycError, InputError
-from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet
+from tuned_epyc.errors import EpycError, InputError, WaitingError
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, parse
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.plan import Allotment, Facts, Layout, Plan, Problem, Remark, S, Section
@@ -57,9 +57,7 @@ class Draft:
         taken = NO_CPUS
         for options in sections:
             try:
-                if not (selector := options.get(option)):
-                    raise InputError(f"it needs {option.name}, such as {option.name}=pool:NAME")
-                named = self.select(option.name, selector, whole_cores=True)
+                named = self._claimed(options, option)
             except EpycError as error:
                 self.problem(options.section, error)
                 continue
@@ -68,6 +66,27 @@ class Draft:
             else:
                 yield options, named - taken
             taken |= named
+
+    def _claimed(self, options: Options, option: Option[Selector]) -> CpuSet:
+        """Indexes such as l3:1 shift while CPUs are offline, and a limit must not follow."""
+        if not (selector := options.get(option)):
+            raise InputError(f"it needs {option.name}, such as {option.name}=pool:NAME")
+        key, online = f"cpus {options.section}", self.machine.cpus
+        is_steady = (
+            self.facts.offline_cpus
+            and options.section in self.unedited
+            and not selector.uses("role")
+        )
+        earlier = parse("".join(self.previous.last_found.get(key, ()))) if is_steady else NO_CPUS
+        self.last_found[key] = [pack(earlier)]
+        if earlier and earlier.isdisjoint(online):
+            raise WaitingError(f"its CPUs {pack(earlier)} are offline", pack(earlier))
+        if earlier - online:
+            return earlier & online
+        named = self.select(option.name, selector, whole_cores=True)
+        named = named if earlier <= named else earlier
+        self.last_found[key] = [pack(named)]
+        return named
 
     @contextmanager
     def reporting(self, section: str) -> Iterator[None]:

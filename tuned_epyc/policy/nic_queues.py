@@ -52,9 +52,15 @@ def fit(draft: Draft, options: Options, device: Device, allowed: CpuSet) -> Sequ
     for link in device.links:
         count, reason = asked, f"queues={asked}"
         if not isinstance(count, int):
-            # A change restarts the link, which CPU hotplug must not cause.
-            is_steady = draft.facts.offline_cpus and section in draft.unedited
-            count = max(len(allowed), earlier.get(link.ifindex, 0) if is_steady else 0)
+            # A change restarts the link, so only an edit may cause one, and CPU hotplug may not.
+            is_unedited = all(
+                own.name in draft.unedited
+                for own in draft.previous.sections
+                if own.plugin == "epyc_partition"
+            )
+            count = (
+                section in draft.unedited and is_unedited and earlier.get(link.ifindex)
+            ) or len(allowed)
             reason = "one for each of its CPUs"
         is_exact = isinstance(asked, int)
         draft.settings.append(

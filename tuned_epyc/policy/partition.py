@@ -234,11 +234,12 @@ def _leave_siblings_unused(draft: Draft, options: Options) -> None:
             continue
         owned = layout.pools[name]
         cores = [core for core in draft.machine.cores if core & owned]
+        spare = before.unused.get(name, NO_CPUS) & owned
         if foreign := union(cores) - owned:
             message = f"CPUs {pack(foreign)} share its cores; give pool.{name} whole cores"
             error = FitError(message).about(f"threads.{name}=1")
             draft.problem(options.section, error, f"threads.{name}")
-        spare = before.unused.get(name, NO_CPUS) & owned
+            cores = []
         for threads in filter(None, ((core & owned) - spare for core in cores)):
             spare |= threads - {min(threads & before.pools.get(name, NO_CPUS) or threads)}
         if spare and spare != owned:

@@ -55,6 +55,7 @@ def plan(draft: Draft, options: Options, unplaced: Sequence[str]) -> None:
                 layout.pools[LEFTOVER_POOL],
             )
             draft.settings.append(Slice(section, reason, pool_slice(pool), cpus, NO_CPUS))
+    planned = {own.name for own in draft.of(Slice)}
     for pool, names in members.items():
         draft.settings += [
             PoolService(
@@ -68,7 +69,7 @@ def plan(draft: Draft, options: Options, unplaced: Sequence[str]) -> None:
                 is_memory_bound=pool in bound,
             )
             for name in names
-            if name.endswith(".service")
+            if name.endswith(".service") and layout.slice_of(pool) in planned
         ]
 
 
@@ -101,7 +102,7 @@ def _choose_homes(draft: Draft, section: str, top_slices: dict[str, list[str]]) 
 
 
 def _partition(draft: Draft, pool: str) -> str:
-    """SCHED_DEADLINE admits a thread only if it may use every CPU of its load balancer."""
+    """Gives a pool its own load balancer where it can, since SCHED_DEADLINE needs that."""
     layout = draft.layout
     if pool in layout.unbalanced:
         return "isolated"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tuned_epyc.errors import FitError, InputError, quote
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy import allocation, selectors, values
+from tuned_epyc.policy import selectors, values
 from tuned_epyc.policy.selectors import Selector
 
 _AMOUNT = re.compile(
@@ -48,6 +48,8 @@ class Request(NamedTuple):
         return [part & cpus for part in parts]
 
     def take(self, machine: Machine, free: CpuSet, count: int, held: CpuSet = NO_CPUS) -> CpuSet:
+        from tuned_epyc.policy import allocation  # A plain selector need not pay for it.
+
         if not count:
             return NO_CPUS
         if self.is_spread:

@@ -15,9 +15,8 @@ from tuned_epyc.policy.plan import Plan
 from tuned_epyc.policy.settings import PoolService, Slice, is_own_slice
 
 MAX_GLOBS = 1024
-_FOUND = (
-    "unit "  # In a plan's last_found, this sets the globs of units apart from those of devices.
-)
+# In a plan's last_found, this sets the globs of units apart from those of devices.
+_FOUND = "unit "
 _GLOB = re.compile(r"[\w:.@\\*?\[\]!-]{1,255}", re.ASCII)
 _OTHER_KINDS = (
     "scope",
@@ -108,33 +107,36 @@ def check_consistent(options: Options) -> None:
 
 
 def members(draft: Draft, options: Options) -> dict[str, list[str]]:
-    """A line with a glob that finds nothing may have a typo, so it keeps its earlier units."""
-    known, pool_of, doubtful = draft.facts.units, dict[str, str](), set()
-    for pool, glob in globs(options):
-        found = _find(glob, known or {})
-        key = _FOUND + glob.text
-        draft.last_found[key] = found[:1] or [*draft.previous.last_found.get(key, ())]
-        # systemd makes a slice on demand, so a slice needs no file.
-        is_excused = glob.is_optional or (glob.is_plain_name and glob.text.endswith(".slice"))
-        if known is not None and not draft.last_found[key] and not is_excused:
-            hint = f"{suggestion(glob.text, known)} " if known else ""
-            message = (
-                f"{quote(glob.text)} finds no unit; {hint}Write ?{glob.text} if it may be missing"
-            )
-            error = WaitingError(message, glob.text).about(f"units.{pool}")
-            draft.problem(options.section, error, f"units.{pool}")
-            doubtful.add(pool)
-        # A drop-in can wait for a unit that is installed or started later.
-        name = glob.text.replace("@*.", "@.")
-        for unit in found or [name] * Glob(name, False).is_plain_name:
-            pool_of.setdefault(unit, pool)
-    for unit, pool in _earlier_members(draft).items():
-        if pool in doubtful:
-            pool_of.setdefault(unit, pool)
+    """Gives the units of each pool. A line that may have a typo keeps the units that it had."""
+    found = {pair: _units_of(draft, options.section, *pair) for pair in globs(options)}
+    doubtful = {pool for (pool, _), units in found.items() if units is None}
+    claims = [
+        (u, pool) for (pool, _), own in found.items() if pool not in doubtful for u in own or ()
+    ]
+    claims += [(unit, pool) for unit, pool in _earlier_members(draft).items() if pool in doubtful]
     by_pool = defaultdict(list)
-    for unit, pool in sorted(pool_of.items()):
+    for unit, pool in sorted(dict(reversed(claims)).items()):
         by_pool[pool].append(unit)
     return dict(by_pool)
+
+
+def _units_of(draft: Draft, section: str, pool: str, glob: Glob) -> list[str] | None:
+    """Gives None, and reports it, for a glob that must find a unit and never has."""
+    known, key = draft.facts.units, _FOUND + glob.text
+    found = _find(glob, known or {})
+    draft.last_found[key] = found[:1] or [*draft.previous.last_found.get(key, ())]
+    # systemd makes a slice on demand, so a slice needs no file.
+    is_excused = glob.is_optional or (glob.is_plain_name and glob.text.endswith(".slice"))
+    if known is not None and not draft.last_found[key] and not is_excused:
+        hint = f"{suggestion(glob.text, known)} " if known else ""
+        message = f"{quote(glob.text)} finds no unit; {hint}Write ?{glob.text} if it may be missing"
+        draft.problem(
+            section, WaitingError(message, glob.text).about(f"units.{pool}"), f"units.{pool}"
+        )
+        return None
+    # A drop-in can wait for a unit that is installed or started later.
+    awaited = Glob(glob.text.replace("@*.", "@."), False)
+    return found or ([awaited.text] if awaited.is_plain_name else [])
 
 
 def _find(glob: Glob, known: Mapping[str, str]) -> list[str]:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tuned_epyc.errors import InputError, quote
-from tuned_epyc.machine.cpuset import MAX_CPUS, NO_CPUS, CpuSet
+from tuned_epyc.machine.cpuset import CpuSet, from_bytes
 from tuned_epyc.machine.model import AMD, NVIDIA, Device, Machine, RuntimeGpu
 from tuned_epyc.workloads import exports
-from tuned_epyc.workloads.ranks import Rank, rdma_name
+from tuned_epyc.workloads.ranks import Rank
 
 Environment = Mapping[str, str]
 
@@ -37,23 +37,31 @@ class Position(NamedTuple):
 
 
 def position(environment: Environment) -> Position:
-    for variable, size in _SIZES.items():
-        if variable in environment and size in environment:
-            rank, count = environment[variable].strip(), environment[size].strip()
-            if variable == SLURM:
-                count = _tasks_on_node(count, environment.get("SLURM_NODEID", "0"))
-            if not re.fullmatch(r"[0-9]{1,4} [0-9]{1,4}", f"{rank} {count}") or int(rank) >= int(
-                count
-            ):
-                raise InputError(
-                    f"{variable}={quote(rank)} is no rank of {size}={quote(environment[size])}; "
-                    "let the launcher set both"
-                )
-            return Position(variable, int(rank), int(count))
-    raise InputError(
-        "--rank needs a launcher; start it with mpirun, mpiexec, srun or torchrun, "
-        "or set LOCAL_RANK and LOCAL_WORLD_SIZE"
-    )
+    present = [name for name, size in _SIZES.items() if name in environment and size in environment]
+    if not present:
+        raise InputError(
+            "--rank needs a launcher; start it with mpirun, mpiexec, srun or torchrun, "
+            "or set LOCAL_RANK and LOCAL_WORLD_SIZE"
+        )
+    first = _position_in(environment, present[0])
+    if present[0] == TORCHRUN and present[1:] and "TORCHELASTIC_RUN_ID" not in environment:
+        # A script may only have copied the real launcher's numbers for PyTorch.
+        outer = _position_in(environment, present[1])
+        return outer if outer[1:] == first[1:] else first
+    return first
+
+
+def _position_in(environment: Environment, variable: str) -> Position:
+    size = _SIZES[variable]
+    rank, count = environment[variable].strip(), environment[size].strip()
+    if variable == SLURM:
+        count = _tasks_on_node(count, environment.get("SLURM_NODEID", "0"))
+    if not re.fullmatch(r"[0-9]{1,4} [0-9]{1,4}", f"{rank} {count}") or int(rank) >= int(count):
+        raise InputError(
+            f"{variable}={quote(rank)} is no rank of {size}={quote(environment[size])}; "
+            "let the launcher set both"
+        )
+    return Position(variable, int(rank), int(count))
 
 
 def _tasks_on_node(text: str, node: str) -> str:
@@ -65,22 +73,18 @@ def _tasks_on_node(text: str, node: str) -> str:
     return ""
 
 
-def slurm_step_cpus(environment: Environment) -> CpuSet:
-    """Slurm lists the mask of each task that it has bound on this host."""
+def slurm_masks(environment: Environment) -> list[CpuSet]:
+    """Gives the CPUs that Slurm has bound each task of this host to."""
     if not environment.get("SLURM_CPU_BIND_TYPE", "").startswith("mask_cpu"):
-        return NO_CPUS
-    bits = 0
-    for mask in re.findall(r"0x[0-9a-fA-F]+", environment.get("SLURM_CPU_BIND_LIST", "")):
-        bits |= int(mask, 16)
-    return frozenset(cpu for cpu in range(min(MAX_CPUS, bits.bit_length())) if bits >> cpu & 1)
+        return []
+    masks = re.findall(r"0x([0-9a-fA-F]+)", environment.get("SLURM_CPU_BIND_LIST", ""))
+    return [
+        from_bytes(bytes.fromhex(mask.zfill(len(mask) + len(mask) % 2))[::-1]) for mask in masks
+    ]
 
 
 def slurm_binds_gpus(environment: Environment) -> bool:
     return any(environment.get(name, "none") != "none" for name in _SLURM_GPU_BINDING)
-
-
-def slurm_gives_one_gpu_each(environment: Environment) -> bool:
-    return environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == "1"
 
 
 def visible_gpus(usable: Sequence[RuntimeGpu], environment: Environment) -> list[RuntimeGpu]:
@@ -131,7 +135,7 @@ def gpu_variables(
 def default_variables(machine: Machine, rank: Rank) -> dict[str, str]:
     """What the user has set outranks these."""
     values = {name: str(value) for name, value in exports.openmp(machine, rank.cpus).values.items()}
-    if ports := [f"{name}:1" for name in map(rdma_name, rank.nics) if name]:
+    if ports := [f"{name}:1" for nic in rank.nics if (name := nic.rdma_name)]:
         values["UCX_NET_DEVICES"] = ",".join(ports)
     return values
 

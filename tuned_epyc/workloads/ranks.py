@@ -53,7 +53,32 @@ def place(
     whole = _Part(cores, [_Gpu(gpu, _home(machine, gpu, cpus)) for gpu in gpus])
     parts = _divide(whole, count, [*map(index_by_cpu, levels)])
     ranks = [Rank(union(part.cores), tuple(gpu.device for gpu in part.gpus)) for part in parts]
-    return list(_with_nics(machine, ranks, nics)) if nics else ranks
+    if count <= len(gpus):
+        _end_sharing(ranks)
+    return list(with_nics(machine, ranks, nics))
+
+
+def _end_sharing(ranks: list[Rank]) -> None:
+    """With too few cores beside some GPUs, a far GPU is still better than a shared one."""
+    taken = set[str]()
+    for number, rank in enumerate(ranks):
+        if not taken.isdisjoint(gpu.address for gpu in rank.gpus):
+            users = Counter(gpu.address for own in ranks for gpu in own.gpus)
+            spare = [
+                (n, g)
+                for n, own in enumerate(ranks)
+                if len(own.gpus) > 1
+                for g in own.gpus
+                if users[g.address] == 1
+            ]
+            if not spare:
+                return
+            giver, gpu = min(spare, key=lambda pair: abs(pair[0] - number))
+            ranks[giver] = ranks[giver]._replace(
+                gpus=tuple(g for g in ranks[giver].gpus if g != gpu)
+            )
+            ranks[number] = rank._replace(gpus=(gpu,))
+        taken.update(gpu.address for gpu in ranks[number].gpus)
 
 
 def _home(machine: Machine, gpu: Device, cpus: CpuSet) -> CpuSet:
@@ -74,7 +99,7 @@ def _divide(part: _Part, count: int, levels: Sequence[_Level]) -> list[_Part]:
     groups = _groups(part, levels[0])
     near = [group for group in groups if group.gpus or not part.gpus]
     if count < len(near):
-        return [_joined(run, levels[1:]) for run in _runs(near, count)]
+        return [_as_one_part(run, levels[1:]) for run in _equal_runs(near, count)]
     seats = min(count, sum(len(group.cores) for group in near))
     weights = [len(group.gpus or group.cores) for group in near]
     more = deal(seats - len(near), [len(g.cores) - 1 for g in near], [1] * len(near), weights)
@@ -90,9 +115,9 @@ def _divide_among_equals(part: _Part, count: int, levels: Sequence[_Level]) -> l
     if part.gpus and levels:
         shares = [own.cores for own in _divide(_Part(part.cores, ()), count, levels)]
     else:
-        shares = _runs(part.cores, count)
+        shares = _equal_runs(part.cores, count)
     if len(part.gpus) >= count or not part.gpus:
-        return [*map(_Part, shares, _runs(part.gpus, count))]
+        return [*map(_Part, shares, _equal_runs(part.gpus, count))]
     return [_Part(own, [part.gpus[n * len(part.gpus) // count]]) for n, own in enumerate(shares)]
 
 
@@ -106,30 +131,25 @@ def _groups(part: _Part, level: _Level) -> list[_Part]:
     return [_Part(own, gpus.get(key, ())) for key, own in cores.items()]
 
 
-def _joined(groups: Sequence[_Part], levels: Sequence[_Level]) -> _Part:
+def _as_one_part(groups: Sequence[_Part], levels: Sequence[_Level]) -> _Part:
     parts = [part for group in groups for part in _divide(group, 1, levels)]
     return _Part([core for p in parts for core in p.cores], [gpu for p in parts for gpu in p.gpus])
 
 
-def _runs(items: Sequence[T], count: int) -> list[Sequence[T]]:
+def _equal_runs(items: Sequence[T], count: int) -> list[Sequence[T]]:
     return [items[n * len(items) // count : (n + 1) * len(items) // count] for n in range(count)]
 
 
-def fabric(devices: Sequence[Device]) -> list[Device]:
+def fastest_nics(devices: Sequence[Device]) -> list[Device]:
     """Ranks talk over the fastest cards of the best kind: InfiniBand, then RDMA, then any."""
     nics = sorted((device for device in devices if device.is_nic), key=lambda nic: nic.address)
     infiniband = [nic for nic in nics if nic.kind == "infiniband"]
-    best = infiniband or [nic for nic in nics if rdma_name(nic)] or nics
+    best = infiniband or [nic for nic in nics if nic.rdma_name] or nics
     fastest = max((nic.link_speed for nic in best), default=0)
     return [nic for nic in best if nic.link_speed >= fastest / 2]
 
 
-def rdma_name(nic: Device) -> str:
-    prefixes = ("mlx", "hfi", "bnxt_re", "irdma", "ionic_", "qedr", "efa", "rdmap", "roce")
-    return next((name for name in nic.names if name.startswith(prefixes)), "")
-
-
-def _with_nics(machine: Machine, ranks: Sequence[Rank], nics: Sequence[Device]) -> Iterator[Rank]:
+def with_nics(machine: Machine, ranks: Sequence[Rank], nics: Sequence[Device]) -> Iterator[Rank]:
     """Each GPU gets the card below its own PCIe switch, else the nearest that is least used."""
     load = Counter[str]()
 
@@ -144,6 +164,6 @@ def _with_nics(machine: Machine, ranks: Sequence[Rank], nics: Sequence[Device]) 
         return nic
 
     for rank in ranks:
-        places = [(gpu.cpus & rank.cpus or rank.cpus, gpu.bridges) for gpu in rank.gpus]
-        chosen = [nearest(*own) for own in places or [(rank.cpus, ())]]
+        places = [(gpu.cpus or rank.cpus, gpu.bridges) for gpu in rank.gpus]
+        chosen = [nearest(*own) for own in places or [(rank.cpus, ())] if nics]
         yield rank._replace(nics=tuple({nic.address: nic for nic in chosen}.values()))

@@ -64,8 +64,8 @@ def gres(machine: Machine, gpus: Sequence[RuntimeGpu], name: str | None, socket:
 def _sockets(machine: Machine, socket: str) -> Sequence[CpuSet]:
     sockets = selectors.objects(machine, socket)
     if len({*map(len, sockets)}) != 1 or len({*map(len, machine.cores)}) > 1:
-        other = "" if socket == "package" else ", or use --socket package"
-        raise FitError(f"Slurm needs equal sockets and cores; bring the offline CPUs online{other}")
+        way_out = "bring any offline CPUs online" if socket == "package" else "use another --socket"
+        raise FitError(f"Slurm needs equal sockets and cores, and these are not; {way_out}")
     return sockets
 
 

@@ -94,7 +94,11 @@ def _rank_map(arguments: Namespace, machine: Machine, work: CpuSet) -> Export:
     if not arguments.ranks:
         raise InputError("say how many ranks run on this host, such as --ranks 8")
     count = parse_flag("--ranks", arguments.ranks, values.cpu_count)
-    nics = ranks.fabric(machine.devices) if arguments.machine else job.usable_nics(Host(), machine)
+    nics = (
+        ranks.fastest_nics(machine.devices)
+        if arguments.machine
+        else job.usable_nics(Host(), machine)
+    )
     placed = ranks.place(machine, work, count, () if arguments.no_gpus else machine.gpus, nics)
     rows, entries = [("RANK", "CPUS", "NODES", "GPUS", "NICS")], []
     for number, rank in enumerate(placed):
@@ -103,7 +107,7 @@ def _rank_map(arguments: Namespace, machine: Machine, work: CpuSet) -> Export:
         entries.append(
             {"rank": number, "cpus": rank.cpus, "nodes": nodes, "gpus": gpus, "nics": cards}
         )
-        names = (ranks.rdma_name(nic) or [*nic.names, nic.address][0] for nic in rank.nics)
+        names = (nic.rdma_name or [*nic.names, nic.address][0] for nic in rank.nics)
         rows.append(
             (
                 str(number),

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from tuned_epyc.cli import inputs
 from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.cli.rendering import progress, text
-from tuned_epyc.cli.starting.pool import own_command
+from tuned_epyc.cli.starting.pool import is_directly_in, own_command
 from tuned_epyc.errors import FitError, counted, some
 from tuned_epyc.host import job, resctrl
 from tuned_epyc.host.system import Host
@@ -33,7 +33,8 @@ def main(arguments: Namespace) -> int:
     cores = _cores_to_compare(arguments, machine, plan)
     cpus = _usable_cpus(arguments, host, machine, plan)
     reachable = job.cgroup_cpus(host, machine.cpus)
-    if not cpus <= reachable and plan and not _is_in_slice(host, plan, cpus):
+    unit = plan.layout.slice_for(cpus) if plan and not cpus <= reachable else None
+    if unit and not is_directly_in(unit):
         again = [*own_command(), *sys.argv[1:], f"--cpus={pack(cpus)}", "--force"]
         os.execv(sys.executable, [*own_command(), "run", f"--cpus={pack(cpus)}", "--", *again])
     if not (cpus := cpus & reachable):
@@ -56,11 +57,6 @@ def main(arguments: Namespace) -> int:
     else:
         print("\n".join(_draw(results, slow)))
     return 1 if slow else 0
-
-
-def _is_in_slice(host: Host, plan: Plan, cpus: CpuSet) -> bool:
-    unit = plan.layout.slice_for(cpus)
-    return not unit or os.path.dirname(host.get("/proc/self/cgroup")).endswith(f"/{unit}")
 
 
 def _cores_to_compare(arguments: Namespace, machine: Machine, plan: Plan | None) -> int | None:

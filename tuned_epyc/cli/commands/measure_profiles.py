@@ -119,11 +119,10 @@ def _rows(
 
 def _verdict(names: Sequence[str], change: Change, *, is_time: bool) -> str:
     interval = f"{change.low:+.1%} to {change.high:+.1%}, with {CONFIDENCE:.0%} confidence"
+    if not change.is_real and change.high - change.low > 4 * NEGLIGIBLE:
+        return f"No difference is shown ({interval}). More --rounds would narrow that range."
     if not change.is_real:
-        advice = " More --rounds would show a smaller one." * (
-            change.high - change.low > 4 * NEGLIGIBLE
-        )
-        return f"No difference: {names[1]} against {names[0]} is {interval}.{advice}"
+        return f"No difference: {names[1]} against {names[0]} is {interval}."
     word = ("more" if change.estimate > 0 else "less") + (" time" if is_time else "")
     verb = "takes" if is_time else "gives"
     return f"{names[1]} {verb} {abs(change.estimate):.1%} {word} than {names[0]} ({interval})."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Sequence
+from itertools import takewhile
 
 from tuned_epyc.cli import inputs, planning
 from tuned_epyc.cli.rendering import fleet, picture, report, text
@@ -20,7 +21,8 @@ from tuned_epyc.policy.plan import NO_PLAN, Plan
 def main(arguments: Namespace) -> int:
     given = arguments.machine or []
     if not arguments.profile:  # The profile has come after --machine PATH.
-        given, arguments.profile = given[:1], given[1:]
+        count = 1 + len([*takewhile(source.is_machine, given[1:])])
+        given, arguments.profile = given[:count], given[count:]
     if not arguments.profile:
         raise InputError("name a profile, as in tuned-epyc plan epyc-hpc")
     paths = [path for own in given for path in source.machines_in(own)]

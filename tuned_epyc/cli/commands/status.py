@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tuned_epyc.cli import inputs
 from tuned_epyc.cli.rendering import report, text
-from tuned_epyc.errors import HostError, InactiveError, InputError, some
+from tuned_epyc.errors import HostError, InactiveError, InputError, quote, some
 from tuned_epyc.host import journal, reconciler
 from tuned_epyc.host.drivers.base import Finding, State
 from tuned_epyc.host.system import Host
@@ -25,6 +25,14 @@ from tuned_epyc.policy.plan import NO_PLAN, Plan, Problem, Remark
 def main(arguments: Namespace) -> int:
     if arguments.output and not arguments.prometheus:
         raise InputError("--output is for --prometheus; add that, or redirect the output")
+    if (
+        arguments.output
+        and os.path.exists(arguments.output)
+        and not os.path.isfile(arguments.output)
+    ):
+        raise InputError(
+            f"--output {quote(arguments.output)} is no ordinary file; name a .prom file"
+        )
     host = Host()
     if arguments.prometheus:
         _write_metrics(host, arguments.output)
@@ -54,7 +62,7 @@ def _write_metrics(host: Host, path: str | None) -> None:
             plan, findings, is_ok = _examine(host, active)
     content = metrics.render(host, read_topology(host), plan, findings, is_ok=is_ok)
     if path:
-        host.save(os.path.abspath(path), content)
+        host.save(os.path.realpath(path), content)
     else:
         print(content, end="")
 

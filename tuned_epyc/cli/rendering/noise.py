@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tuned_epyc.cli.rendering.text import BOLD, GREEN, YELLOW, bar, paint, printable, table, wrap
@@ -45,11 +45,17 @@ def draw(noise: PoolNoise, seconds: float, *, each: bool) -> Iterator[str]:
     if hidden := len(totals) - len(shown):
         yield f"and {counted(hidden, 'quieter CPU')}; see --all"
     yield ""
+    by_remedy = defaultdict(list)
     for source in noise.sources[: None if each else _MOST_SOURCES]:
-        cause, where = source.cause, pack(frozenset(source.by_cpu))
-        yield wrap(f"{printable(cause.name)}, on CPUs {where}", f"{source.total:>8}  ", BOLD)
-        lead, colour = ("fix: ", YELLOW) if cause.is_avoidable else ("no fix: ", "")
-        yield wrap(cause.remedy, " " * 10 + lead, colour)
+        by_remedy[source.cause.remedy, source.cause.is_avoidable].append(source)
+    for (remedy, is_avoidable), sources in by_remedy.items():
+        for source in sources:
+            where = pack(frozenset(source.by_cpu))
+            yield wrap(
+                f"{printable(source.cause.name)}, on CPUs {where}", f"{source.total:>8}  ", BOLD
+            )
+        lead, colour = ("fix: ", YELLOW) if is_avoidable else ("no fix: ", "")
+        yield wrap(remedy, " " * 10 + lead, colour)
     if not each and len(noise.sources) > _MOST_SOURCES:
         yield f"and {counted(len(noise.sources) - _MOST_SOURCES, 'more source')}; see --all"
 

@@ -11,11 +11,12 @@ from tuned_epyc.observe.occupancy import ANYWHERE, Misplaced, PoolUsage, pinned_
 from tuned_epyc.policy.values import format_size
 
 _SCREEN_LINES = 24
-_MOST_MISPLACED = 3
+_MOST_MISPLACED, _MOST_OUTSIDE = 3, 4
 
 
 def draw(pools: Sequence[PoolUsage], misplaced: Sequence[Misplaced], *, each: bool) -> str:
     shown = [pool for pool in pools if pool.users or pool.role != ANYWHERE]
+    shown.sort(key=lambda pool: not pool.role.startswith("pool:"))
     ending = [
         wrap(f"{printable(name)} {detail}", "misplaced: ", RED)
         for _, name, detail in (misplaced if each else misplaced[:_MOST_MISPLACED])
@@ -25,14 +26,14 @@ def draw(pools: Sequence[PoolUsage], misplaced: Sequence[Misplaced], *, each: bo
     most = max((len(pool.users) for pool in shown), default=0)
     for rows in [most] if each else range(min(most, _SCREEN_LINES), -1, -1):
         lines = [paint(_row("", "CPUS", "LOAD", "FREE", "MEMORY ON NODE"), BOLD)]
-        lines += [line for pool in shown for line in _pool(pool, pools, rows)]
+        lines += [line for pool in shown for line in _pool(pool, pools, rows, each=each)]
         table = "\n".join(lines + ending)
         if table.count("\n") + 1 < _SCREEN_LINES:
             break
     return table
 
 
-def _pool(pool: PoolUsage, pools: Sequence[PoolUsage], rows: int) -> Iterator[str]:
+def _pool(pool: PoolUsage, pools: Sequence[PoolUsage], rows: int, *, each: bool) -> Iterator[str]:
     figures = f"{pool.load:.1f}", str(len(pool.free))
     if pool.role == ANYWHERE and len(pools) > 1:
         figures = f"{sum(user.load for user in pool.users):.1f}", ""
@@ -42,6 +43,8 @@ def _pool(pool: PoolUsage, pools: Sequence[PoolUsage], rows: int) -> Iterator[st
     counters += [] if pool.bandwidth is None else [f"{pool.bandwidth / 1e9:.1f} GB/s to memory"]
     if counters:
         yield f"  uses {' and '.join(counters)}"
+    if not pool.role.startswith("pool:") and len(pools) > 1 and not each:
+        rows = min(rows, _MOST_OUTSIDE)
     listed = pool.users if len(pool.users) <= rows else pool.users[: max(0, rows - 1)]
     for resident, load, memory in listed:
         kind, own = resident.workload.kind, printable(resident.workload.name)

@@ -25,7 +25,7 @@ def prepare(arguments: Namespace, command: list[str]) -> list[str]:
     cpus = inputs.select(request, machine, plan)
     host, unit = Host(), _slice(plan, arguments.pool, cpus)
     command = [*memory_policy(machine, cpus, arguments.memory), *command]
-    if unit == POOLS_SLICE and not _is_in(unit):
+    if unit == POOLS_SLICE and not is_directly_in(unit):
         # It comes here again from inside that slice, where it can join the pools' balancers.
         return [*_scope(unit), *_again(arguments)]
     if unit and unit != POOLS_SLICE:
@@ -51,7 +51,7 @@ def _slice(plan: Plan | None, pool: str | None, cpus: CpuSet) -> str | None:
     return None
 
 
-def _is_in(unit: str) -> bool:
+def is_directly_in(unit: str) -> bool:
     return os.path.dirname(Host().get("/proc/self/cgroup")).endswith(f"/{unit}")
 
 

@@ -11,6 +11,7 @@ from tuned_epyc.errors import FitError, HostError, some
 from tuned_epyc.host import resctrl
 from tuned_epyc.host.drivers.base import Driver, Finding
 from tuned_epyc.host.resctrl import BANDWIDTH, MONITORS, ROOT, Schemata
+from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
 from tuned_epyc.policy import cache
 from tuned_epyc.policy.cache import MEGABYTES_A_STEP, Cache
@@ -34,6 +35,10 @@ class CacheDriver(Driver[CacheShare]):
     name = "cache"
     handles = (CacheShare,)
     needs_all_settings = True
+
+    @classmethod
+    def survey(cls, host: Host) -> list[Cache]:
+        return [*resctrl.caches(host).values()]
 
     def apply(self, settings: Sequence[CacheShare]) -> list[CacheShare]:
         if not settings:
@@ -92,13 +97,13 @@ class CacheDriver(Driver[CacheShare]):
                 for r, own in usual.items()
             }
             self.journal.replace({**self.originals, ROOT: entry})
-        for resource, own in usual.items():
-            own.update(self._original_masks().get(resource, {}))
+        for resource, left in usual.items():
+            own = {**left, **self._original_masks().get(resource, {})}
             default, groups = {}, {share.key: dict[int, int]() for share in shares}
             for number, l3 in self._caches.items():
-                default[number], given = self._divide(
-                    shares, l3, own[number], self._foreign_ways(number)
-                )
+                # A later group starts with our ways in its mask. They stay ours.
+                foreign = self._foreign_ways(number) & ~(own[number] & ~left[number])
+                default[number], given = self._divide(shares, l3, own[number], foreign)
                 for key, masks in groups.items():
                     masks[number] = given.get(key, default[number])
             self._write(ROOT, {resource: default})

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import errno
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.drivers.base import Finding, State, ValueDriver
-from tuned_epyc.machine.devices import link_with_index
+from tuned_epyc.machine.devices import link_with_index, transmit_map_files
 from tuned_epyc.policy.settings import Queues
 
 _GET, _SET = 0x3C, 0x3D
@@ -29,8 +29,10 @@ class QueueDriver(ValueDriver[Queues]):
     name = "queues"
     handles = (Queues,)
 
-    def snapshot(self, setting: Queues) -> list[int]:
-        return [*self._read(setting.link)[1]]
+    def snapshot(self, setting: Queues) -> dict[str, Any]:
+        """The link's driver makes new XPS maps at each change."""
+        maps = [self.host.get(file) for file in transmit_map_files(self.host, setting.link)]
+        return {"channels": [*self._read(setting.link)[1]], "maps": maps}
 
     def write(self, setting: Queues) -> None:
         most, now = self._read(setting.link)
@@ -42,10 +44,13 @@ class QueueDriver(ValueDriver[Queues]):
         else:
             self._set(setting.link, now._replace(rx=min(count, most.rx), tx=min(count, most.tx)))
 
-    def restore(self, key: str, original: list[int]) -> None:
+    def restore(self, key: str, original: dict[str, Any]) -> None:
         link = link_with_index(self.host, int(key.split()[1]))
-        if link and [*self._read(link)[1]] != original:
-            self._set(link, _Channels(*original))
+        if link and [*self._read(link)[1]] != original["channels"]:
+            self._set(link, _Channels(*original["channels"]))
+            for file, mask in zip(transmit_map_files(self.host, link), original["maps"]):
+                if mask and self.host.get(file) != mask:
+                    self.host.write(file, mask)
 
     def check(self, setting: Queues) -> Finding:
         most, now = self._read(setting.link)

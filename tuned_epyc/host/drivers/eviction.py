@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tuned_epyc.errors import some
+from tuned_epyc.errors import HostError, some
 from tuned_epyc.host import affinity, cgroups, config_files, pins, tasks, unit_names
 from tuned_epyc.host.cgroups import Group
 from tuned_epyc.host.drivers.base import Driver, Finding
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset
-from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
 from tuned_epyc.machine.tree import CPU_FOLDER
 from tuned_epyc.policy.settings import Eviction
 
 
 def _open_groups(host: Host, everything: CpuSet) -> list[Group]:
-    """A cpuset that leaves out some CPUs is a pin by its owner."""
+    """Gives the cgroups with all CPUs. A cpuset that leaves some out is a pin by its owner."""
     groups = cgroups.walk(host, skip=[cgroups.POOLS])
     return [group for group in groups if group.cpus >= everything or not group.cpus]
 
 
 def roaming_threads(host: Host, housekeeping: CpuSet) -> list[int]:
     everything = affinity.unpinned(host)
-    masks = [] if everything <= housekeeping else [everything]
+    usual = everything, config_files.manager_affinity(host) & everything
+    masks = [cpus for cpus in usual if not cpus <= housekeeping]
     return affinity.with_mask(host, _open_groups(host, everything), masks)
+
+
+def pinned_keys(host: Host, entry: Mapping[str, Any]) -> list[str]:
+    """Gives the threads of a journal's entry that their owners had pinned."""
+    everything = affinity.unpinned(host)
+    return [key for key, cpus in entry["own"].items() if not everything <= cpuset.parse(cpus)]
 
 
 class EvictionDriver(Driver[Eviction]):
@@ -48,7 +56,11 @@ class EvictionDriver(Driver[Eviction]):
 
     def _evict(self, setting: Eviction) -> None:
         host, everything = self.host, affinity.unpinned(self.host)
-        entry = self.originals.get(setting.key) or {"usual": self._usual(), "given": [], "own": {}}
+        entry = self.originals.get(setting.key) or {
+            "usual": self._mask_of_systemd(),
+            "given": [],
+            "own": {},
+        }
         usual = cpuset.parse(entry["usual"])
         target = usual & setting.cpus if usual & setting.cpus & everything else setting.cpus
         given = affinity.as_seen(entry["given"], everything)
@@ -63,17 +75,15 @@ class EvictionDriver(Driver[Eviction]):
         self.journal.replace({setting.key: {**entry, "given": masks, "own": own}})
 
         movable = {everything, usual & everything, *given} - {target & everything}
-        pinned = {
-            int(key.split()[0]) for key, cpus in own.items() if not everything <= cpuset.parse(cpus)
-        }
+        pinned = {int(key.split()[0]) for key in pinned_keys(host, {"own": own})}
         affinity.move(
             host,
             lambda: set(affinity.with_mask(host, _open_groups(host, everything), movable)) - pinned,
             target,
         )
 
-    def _usual(self) -> str:
-        """A cpuset or an offline CPU may have narrowed systemd's mask for the moment."""
+    def _mask_of_systemd(self) -> str:
+        """Gives it as it was asked for, although a cpuset or an offline CPU may narrow it now."""
         own, everything = (
             tasks.requested_cpus(self.host, tasks.SYSTEMD),
             affinity.unpinned(self.host),
@@ -91,7 +101,10 @@ class EvictionDriver(Driver[Eviction]):
         # Older kernels drop the CPUs that are offline, so a later round must know this mask too.
         masks = affinity.with_given(original["given"], usual & everything, everything)
         self.journal.journal.put(self.name, {key: {**original, "given": masks}}, must_save=False)
-        given, pinned = affinity.as_seen(masks, everything), unit_names.with_own_affinity(host)
+        given = affinity.as_seen(masks, everything)
+        pinned = [
+            u for u in unit_names.with_own_affinity(host) if self._own_pin(u) & everything in given
+        ]
 
         evicted = set(self._evicted(given, pinned))
         for thread in evicted & own.keys():
@@ -105,6 +118,11 @@ class EvictionDriver(Driver[Eviction]):
         pins.forget_masks(self.context.journal_of(self, pins.JOURNAL_PART), ours)
         lacking = usual - tasks.requested_cpus(host, tasks.SYSTEMD)
         self.context.wait_for_offline(lacking)
+
+    def _own_pin(self, unit: str) -> CpuSet:
+        with contextlib.suppress(HostError):  # It is a template, or its file is broken.
+            return self.context.systemd.affinity_of(unit)
+        return NO_CPUS
 
     def _evicted(self, given: set[CpuSet], pinned: Sequence[str]) -> Iterator[int]:
         """From Linux 6.2 on, a thread in a cpuset keeps its inherited mask out of sight."""
@@ -121,6 +139,6 @@ class EvictionDriver(Driver[Eviction]):
     def check(self, setting: Eviction) -> Finding:
         threads = roaming_threads(self.host, setting.cpus)
         found = [task for thread in threads[:100] if (task := tasks.read(self.host, thread))]
-        cause = f"{some(found, 4)} may run on every CPU"
+        cause = f"{some(found, 4)} may run on the pools"
         actual = affinity.unpinned(self.host) if found else setting.cpus
         return Finding.of(setting, not found, pack(actual), cause)

@@ -62,14 +62,14 @@ class PowerDriver(PerCpuDriver[Power]):
         """The top moves with boost, so a CPU without a ceiling must not be given today's top."""
         value, folder = self.host.read(path), os.path.dirname(path)
         if _option(path) != "max_freq":
-            return value
+            return value.partition("(")[0]
         steps = self.host.get(f"{folder}/scaling_available_frequencies").split()
         top = max(map(int, steps or [self.host.read(f"{folder}/cpuinfo_max_freq")]))
         return _UNLIMITED if int(value) >= top else value
 
     def is_met(self, file: CpuFile, actual: str) -> bool:
-        if _option(file.path) != "max_freq" or actual == file.value:
-            return actual == file.value
+        if not _option(file.path).endswith("_freq") or actual == file.value:
+            return actual.partition("(")[0] == file.value  # As in dynamic(profile:balanced).
         top = self.host.read(f"{os.path.dirname(file.path)}/cpuinfo_max_freq")
         return actual == top and int(top) < int(file.value)  # Boost is off.
 
@@ -97,11 +97,19 @@ def _scaling(host: Host, folder: str) -> Scaling | None:
     return Scaling(
         frozenset(map(int, words("related_cpus"))),
         tuple(dict.fromkeys([*governors, *(_loadable_governors(governors))])),
-        words("energy_performance_available_preferences"),
+        _preferences(words("energy_performance_available_preferences")),
         int(host.get(f"{folder}/cpuinfo_min_freq") or 0),
         int(tops[0]) if tops else 0,
         steps,
         host.exists(f"{folder}/boost") and host.get(f"{CPU_FOLDER}/cpufreq/boost") != "0",
+    )
+
+
+def _preferences(listed: Sequence[str]) -> tuple[str, ...]:
+    """Under the performance governor, the kernel lists only that. Two names never read back."""
+    usual = ("performance", "balance_performance", "balance_power", "power") if listed else ()
+    return tuple(
+        dict.fromkeys(name for name in (*usual, *listed) if name not in ("default", "custom"))
     )
 
 

@@ -13,19 +13,20 @@ from typing import Any
 from tuned_epyc.host import affinity, cgroups, cpusets, pins, service_files, tasks, unit_names
 from tuned_epyc.host.cgroups import Group, folder_of
 from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
+from tuned_epyc.host.drivers.eviction import EvictionDriver, pinned_keys
 from tuned_epyc.host.systemd import TUNED_UNIT
 from tuned_epyc.machine import cpuset
-from tuned_epyc.machine.cpuset import pack, union
+from tuned_epyc.machine.cpuset import CpuSet, pack, union
 from tuned_epyc.machine.tree import CPU_FOLDER
 from tuned_epyc.policy.settings import PoolService
 
 
 class ServiceDriver(Driver[PoolService]):
-    """The journal has each service's slice and drop-in, and the masks that it was given."""
+    """The journal has each service's slice, the masks that it was given, and its pinned threads."""
 
     name = "services"
     handles = (PoolService,)
-    shared_parts = (pins.JOURNAL_PART,)
+    shared_parts = (pins.JOURNAL_PART, EvictionDriver.name)
     needs_all_settings = True
 
     def __init__(self, context: Context) -> None:
@@ -82,7 +83,7 @@ class ServiceDriver(Driver[PoolService]):
             service_files.keep_for_boot(self.host, texts)
 
     def _starts_before_tuned(self, unit: str) -> bool:
-        """If such a unit waited for TuneD, systemd would break the circle by dropping a job."""
+        """Such a unit must not wait for TuneD, or systemd would drop a job to break the circle."""
         seen, pending = {unit}, [unit]
         while pending and TUNED_UNIT not in seen:
             name = pending.pop()
@@ -93,17 +94,40 @@ class ServiceDriver(Driver[PoolService]):
         return TUNED_UNIT in seen
 
     def _move_running(self, setting: PoolService, groups: Sequence[Group]) -> None:
-        everything, entry = affinity.unpinned(self.host), self.originals[setting.name]
+        host, entry = self.host, self.originals[setting.name]
+        everything = affinity.unpinned(host)
         if not setting.cpus & everything:
-            self._give_back(setting.name, entry["given"])  # It may have had another pool.
+            self._give_back(setting.name, entry)  # It may have had another pool.
             return
+        if setting.name in self._pinned:
+            return
+        inherited = pack(tasks.requested_cpus(host, tasks.SYSTEMD))
+        movable = {everything, *affinity.as_seen([inherited, *entry["given"]], everything)}
         masks = affinity.with_given(entry["given"], setting.cpus, everything)
-        self.journal.replace({**self.originals, setting.name: {**entry, "given": masks}})
-        inherited = pack(tasks.requested_cpus(self.host, tasks.SYSTEMD))
-        movable = {everything, *affinity.as_seen([inherited, *masks], everything)}
-        movable.discard(setting.cpus & everything)
+        if masks != entry["given"]:
+            threads = (pin for group in groups for pin in affinity.user_threads(host, group))
+            pinned = (tasks.read(host, thread) for thread, cpus in threads if cpus not in movable)
+            keys = {*entry.get("pinned", ()), *(task.key for task in pinned if task)}
+            entry = {**entry, "given": masks, "pinned": sorted(keys)}
+            self.journal.replace({**self.originals, setting.name: entry})
+        self._move(groups, movable - {setting.cpus & everything}, entry, setting.cpus)
+
+    def _move(
+        self,
+        groups: Sequence[Group],
+        masks: Collection[CpuSet],
+        entry: Mapping[str, Any],
+        cpus: CpuSet,
+    ) -> None:
+        """A thread stays if its owner had pinned it, even to a mask that looks like ours."""
+        evictions = self.context.journal_of(self, EvictionDriver.name).originals.values()
+        keys = [
+            *entry.get("pinned", ()),
+            *(k for own in evictions for k in pinned_keys(self.host, own)),
+        ]
+        pinned = {task.id for key in keys if (task := tasks.find(self.host, key))}
         affinity.move(
-            self.host, lambda: affinity.with_mask(self.host, groups, movable), setting.cpus
+            self.host, lambda: {*affinity.with_mask(self.host, groups, masks)} - pinned, cpus
         )
 
     def release(self, kept: Sequence[PoolService]) -> None:
@@ -112,7 +136,7 @@ class ServiceDriver(Driver[PoolService]):
         with self.attempt("rollback", "take services out of their pools"):
             for unit, entry in stale.items():
                 service_files.remove(self.host, unit)
-                self._give_back(unit, entry["given"])
+                self._give_back(unit, entry)
             if not self.context.is_update and self._still_have_slice(stale):
                 if kept:
                     self._write_drop_ins(kept)  # One reload then serves both.
@@ -123,14 +147,14 @@ class ServiceDriver(Driver[PoolService]):
     def _still_have_slice(self, entries: Mapping[str, Any]) -> bool:
         return any(self._slice_of(unit) == entries[unit]["slice"] for unit in self._loaded(entries))
 
-    def _give_back(self, unit: str, masks: Sequence[str]) -> None:
+    def _give_back(self, unit: str, entry: Mapping[str, Any]) -> None:
         """Its threads get what a new service would. A cpuset may hide the mask that we gave."""
         host, inherited = self.host, tasks.requested_cpus(self.host, tasks.SYSTEMD)
-        everything = affinity.unpinned(host)
+        everything, masks = affinity.unpinned(host), entry["given"]
         given = {*affinity.as_seen(masks, everything), everything}
         if masks and (groups := self._groups(unit)):
             cpus = host.cpus(f"{CPU_FOLDER}/possible") if inherited >= everything else inherited
-            affinity.move(host, lambda: affinity.with_mask(host, groups, given), cpus)
+            self._move(groups, given, entry, cpus)
             pins.forget_masks(self._pins, {*map(cpuset.parse, masks)})
 
     def check(self, setting: PoolService) -> Finding:
@@ -169,7 +193,7 @@ class ServiceDriver(Driver[PoolService]):
         return list(cgroups.walk(self.host, start=folder)) if folder else []
 
     def _loaded(self, units: Collection[str]) -> set[str]:
-        """systemd takes the names for globs, in which a backslash escapes."""
+        """Gives those that are loaded. systemd reads each name as a glob with escapes."""
         return self._systemd.loaded(*(u.replace("\\", "?") for u in units if "@." not in u)) & {
             *units
         }

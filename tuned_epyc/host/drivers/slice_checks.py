@@ -92,9 +92,7 @@ def _narrowed_by_manager(context: Context, folder: str, cpus: CpuSet) -> tuple[s
         if any(own == inherited for _, own in cgroups.affinities(host, group))
         for name in re.findall(r"[^/]+\.service", group.folder)[:1]
     }
-    names = [
-        n for n in sorted(services) if not any(context.systemd.get(n, "CPUAffinity", "Service"))
-    ]
+    names = [n for n in sorted(services) if not context.systemd.affinity_of(n)]
     cause = (
         f"{some(names)} inherited the CPUAffinity= of system.conf; take the pool's CPUs out of "
         f"that line, or give the service CPUAffinity={pack(cpus)}"

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from tuned_epyc.errors import HostError, some
 from tuned_epyc.host import affinity, cgroups, unit_names
 from tuned_epyc.host.systemd import Systemd
-from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.observe import occupancy, usage
 from tuned_epyc.observe.doctor.exam import Advice, Exam
@@ -44,7 +43,7 @@ def unit_pins(exam: Exam) -> Iterator[Advice]:
     slices = {own.name: own.cpus for own in exam.plan.of(Slice)}
     for unit in (name for name in unit_names.with_own_affinity(exam.host) if "@." not in name):
         with contextlib.suppress(HostError):  # Its file is broken.
-            pin = cpuset.from_bytes(bytes(systemd.get(unit, "CPUAffinity", "Service")))
+            pin = systemd.affinity_of(unit)
             home = str(systemd.get(unit, "Slice", "Service"))
             outside = exam.host.cpus(f"{cgroups.folder_of(home)}/cpuset.cpus.effective")
             allowed = slices.get(home) or outside or affinity.unpinned(exam.host)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tuned_epyc.errors import FitError
+from tuned_epyc.machine import zen
 from tuned_epyc.machine.cpuset import CpuSet, union
 from tuned_epyc.machine.model import Machine, index_by_cpu
 from tuned_epyc.observe.measure.copying import Worker
@@ -27,7 +28,6 @@ class Trial(NamedTuple):
 
 
 def trials(machine: Machine, usable: CpuSet, nodes: CpuSet, cores: int | None) -> list[Trial]:
-    """Each node gets as many cores, since otherwise housekeeping would make one look slow."""
     whole = union(core for core in machine.cores if core & usable)
 
     def threads(chosen: Sequence[CpuSet]) -> CpuSet:
@@ -35,20 +35,25 @@ def trials(machine: Machine, usable: CpuSet, nodes: CpuSet, cores: int | None) -
 
     l3 = max((allocation.free_cores(domain, whole) for domain in machine.domains), key=len)
     found = [Trial("core", threads(l3[:1])), Trial("l3", threads(l3))]
-    local = {
-        n.id: sum(c <= n.cpus & whole for c in machine.cores)
-        for n in machine.nodes
-        if n.cpus & usable
-    }
-    for node in local:
-        own = allocation.take_spread(
-            machine, whole & machine.node_by_id[node].cpus, min(local.values())
-        )
+    for node, own in _equal_parts_of_nodes(machine, whole).items():
         found += [Trial("node", threads(own), node, memory) for memory in sorted(nodes)]
-    count = min(cores or len(l3), sum(local.values()))
+    count = min(cores or len(l3), sum(core <= whole for core in machine.cores))
     found.append(Trial("packed", threads(allocation.take_cores(machine, whole, count))))
     found.append(Trial("spread", threads(allocation.take_spread(machine, whole, count))))
     return found
+
+
+def _equal_parts_of_nodes(machine: Machine, usable: CpuSet) -> dict[int | None, list[CpuSet]]:
+    """Each gets as many dies and cores, or housekeeping would make its node look slow."""
+    by_node: dict[int | None, list[list[CpuSet]]] = {}
+    for die in zen.dies(machine):
+        if cores := [core for domain in die for core in allocation.free_cores(domain, usable)]:
+            by_node.setdefault(die[0].node, []).append(cores)
+    largest = {node: sorted(dies, key=len, reverse=True) for node, dies in by_node.items()}
+    sizes = [min(map(len, alike)) for alike in zip(*largest.values())]
+    return {
+        node: [c for die, n in zip(dies, sizes) for c in die[:n]] for node, dies in largest.items()
+    }
 
 
 def workers(machine: Machine, trial: Trial, l3_size: int, free: Mapping[int, int]) -> list[Worker]:

@@ -115,6 +115,8 @@ class _Tally:
         cpus = tasks.requested_cpus(host, thread)
         # Under evict, a pool with no work of its own is there for whoever pins a thread into it.
         is_invited = self._plan.layout.isolation == "evict" and pool not in self._has_own_work
+        # For an ordinary user, tuned-epyc run can only set the affinity.
+        is_invited |= cpus == self._plan.layout.pools[pool] or _is_rank(host, thread)
         if self._belongs(folder, pool) or (is_invited and cpus <= self._plan.layout.pool_cpus):
             return None
         return remedies.of_task(usage.name_of(folder) or name, cpus)
@@ -182,6 +184,12 @@ def watch(
     if tally.has_lost_events:
         notes.append("the trace overflowed, so the real counts of timers and tasks are higher")
     return Report([_summed(pool, own, tally.counts[pool]) for pool, own in cpus.items()], notes)
+
+
+def _is_rank(host: Host, thread: int) -> bool:
+    with contextlib.suppress(OSError):
+        return "EPYC_NICS" in tasks.environment_of(host, thread)
+    return False
 
 
 def _summed(pool: str, cpus: CpuSet, counts: Mapping[Cause, Counter[int]]) -> PoolNoise:

@@ -36,6 +36,8 @@ _KNOWN = {
     "do_sync_core": ("patching of kernel code", "add an empty [rtentsk] section to the profile"),
     "aperfmperf*": ("a read of its frequency", "stop the monitor that reads /proc/cpuinfo"),
     "mbm_handle_overflow": ("resctrl's counters", "remove the epyc_cache sections"),
+    "psi_*": ("pressure accounting", _BOOT),
+    "process_timeout": ("sleeps of kernel threads", _BOOT),
     "hrtimer_wakeup": ("a task's own sleep", _OWN),
     "it_real_fn": ("a task's own timer", _OWN),
     "posix_timer_fn": ("a task's own timer", _OWN),
@@ -76,7 +78,8 @@ class Remedies:
         if function in _TICKS:
             return Cause("tick", "scheduler tick", self._boot)
         known = (row for glob, row in _KNOWN.items() if fnmatchcase(function, glob))
-        name, way = next(known, (function, _NONE))
+        # A CPU that ticks keeps its old timers and, from Linux 6.9 on, runs those of idle CPUs.
+        name, way = next(known, (function, _BOOT if kind == "timer" else _NONE))
         if way == _QUIET and not self._is_quiet:
             return Cause(kind, name, f"set quiet.{self._pool}=on")
         if way == _BOOT and not self._is_tickless:

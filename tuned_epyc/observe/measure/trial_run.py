@@ -7,11 +7,13 @@ import ctypes
 import math
 import os
 import re
+import signal
 import struct
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from tuned_epyc.errors import HostError, InputError, quote
 from tuned_epyc.machine.tree import Tree
@@ -41,23 +43,29 @@ def parse_metric(text: str) -> re.Pattern[str]:
 
 def once(tree: Tree, command: Sequence[str], metric: re.Pattern[str] | None) -> Run:
     before = usage.memory_counters(tree)
-    with _migration_counter() as migrations:
+    # With a pipe, a daemon that the command leaves behind would keep us waiting.
+    with tempfile.TemporaryFile("w+", errors="replace") as file, _migration_counter() as migrations:
         started = time.perf_counter()
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            check=False,
-        )
+        status = _run_in_own_group(command, file)
         seconds, moved = time.perf_counter() - started, migrations()
-    rise, output = usage.memory_counters(tree) - before, done.stdout.decode(errors="replace")
-    if done.returncode:
-        raise HostError(
-            f"{command[0]} failed with status {done.returncode}: {output.strip()[-500:]}"
-        )
+        file.seek(0)
+        rise, output = usage.memory_counters(tree) - before, file.read()
+    if status:
+        raise HostError(f"{command[0]} failed with status {status}: {output.strip()[-500:]}")
     value = _number(metric, output) if metric else seconds
     return Run(value, moved, rise["pgmigrate_success"], rise["numa_other"])
+
+
+def _run_in_own_group(command: Sequence[str], output: IO[str]) -> int:
+    """When we are stopped, all that the command has started is stopped too."""
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+    )
+    try:
+        return process.wait()
+    except BaseException:
+        os.killpg(process.pid, signal.SIGTERM)
+        raise
 
 
 def _number(metric: re.Pattern[str], output: str) -> float:
