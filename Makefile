@@ -30,7 +30,7 @@ lint: build/venv/ready ## ruff, mypy and the import rules
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-demo: deb ## install, apply and verify, on an emulated EPYC
+demo: deb ## a service lands in its pool, on an emulated EPYC
 	@.ci/need $(EMULATOR)
 	@python3 -m tests.emulator.demo
 

@@ -1,3 +1,3 @@
 """TuneD plugins and profiles that tune an AMD EPYC server by its real shape."""
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"

@@ -8,7 +8,7 @@
 %endif
 
 Name:           tuned-epyc
-Version:        0.2.1
+Version:        0.3.0
 Release:        1%{?dist}
 Summary:        TuneD plugins and profiles for AMD EPYC servers
 License:        GPL-2.0-or-later
@@ -22,7 +22,8 @@ Requires(preun): tuned
 
 %description
 Tunes a server by its real shape: CPU pools by L3 domain, huge pages for each
-NUMA node, NUMA balancing, and interrupts on the node of their device. All of
+NUMA node, NUMA balancing, and interrupts on the node of their device. A pool
+can have its own services, power settings and share of the cache. All of
 it takes effect without a reboot, and TuneD verifies it against the kernel.
 Installing the package activates nothing.
 
@@ -77,6 +78,9 @@ fi
 %{_datadir}/bash-completion/completions/tuned-epyc
 
 %changelog
+* Mon Jan 04 2027 Tunedepyc maintainers <maintainers@users.noreply.tunedepyc.example> - 0.3.0-1
+- See CHANGELOG.md
+
 * Sat Jan 02 2027 Tunedepyc maintainers <maintainers@users.noreply.tunedepyc.example> - 0.2.1-1
 - See CHANGELOG.md
 

@@ -43,7 +43,10 @@ _GROUPS = {"measure": "measure noise, memory bandwidth or two profiles on this h
 _JSON = _flag("--json", "print JSON")
 _ALL = _flag("--all", "list every setting on a line of its own")
 _MACHINE = Argument(
-    "--machine", "an lstopo XML file, or a folder with sys/ and proc/", metavar="PATH", action=_Once
+    "--machine",
+    "an lstopo XML file, or a directory with sys/ and proc/",
+    metavar="PATH",
+    action=_Once,
 )
 _NO_GPUS = _flag("--no-gpus", "ignore the GPUs, for a job that uses none")
 _PLANNING = (
@@ -76,11 +79,11 @@ COMMANDS = {
     "plan": Command(
         "show what the epyc sections of a profile would do",
         (
-            Argument("profile", "names, or a profile's folder", metavar="PROFILE", nargs="*"),
+            Argument("profile", "names, or a profile's directory", metavar="PROFILE", nargs="*"),
             _ALL,
             Argument(
                 "--machine",
-                "lstopo XML files, folders with sys/ and proc/, or a folder of either",
+                "lstopo XML files, directories with sys/ and proc/, or a directory of either",
                 metavar="PATH",
                 nargs="+",
                 action="extend",
@@ -194,14 +197,14 @@ COMMANDS = {
             ),
             Argument(
                 "--into",
-                "place these domains together, and print them; a folder stands for its XML files",
+                "place these domains together and print them; a directory means its XML files",
                 metavar="FILE",
                 nargs="+",
                 action="extend",
             ),
             Argument("--output-dir", "write NAME.xml for each VM here", metavar="DIR"),
             _repeated(
-                "--avoid", "PATH", "keep clear of this domain, or this folder of domains, too"
+                "--avoid", "PATH", "keep clear of this domain, or this directory of domains, too"
             ),
             _flag("--ignore-domains", "do not keep clear of the domains that libvirt has"),
             _flag("--spread", "take equal parts of all nodes and L3s, for memory bandwidth"),
@@ -234,7 +237,7 @@ COMMANDS = {
         (
             Argument("--root", "for packagers: only copy the files, under here", metavar="DIR"),
             Argument(
-                "--site-dir", "the folder with the tuned package (default: ask)", metavar="DIR"
+                "--site-dir", "the directory with the tuned package (default: ask)", metavar="DIR"
             ),
             _repeated("--profile-dir", "DIR", "where the profiles go (default: ask)"),
         ),

@@ -28,7 +28,7 @@ def machine_of(arguments: Namespace, *, devices: bool = True) -> Machine:
 
 
 def plan_of(arguments: Namespace, machine: Machine, *, must_be_sound: bool = False) -> Plan | None:
-    """The plan of --profile, else the active one. Another machine has no active plan."""
+    """Gives the plan of --profile, else the active one. Another machine has no active plan."""
     plan = None
     if arguments.profile:
         from tuned_epyc.cli import planning

@@ -22,7 +22,7 @@ def unpinned(host: Host) -> CpuSet:
 
 
 def user_threads(host: Host, group: Group) -> Iterator[tuple[int, CpuSet]]:
-    """Before Linux 6.4 vhost's threads are kernel threads. They count as their VM's."""
+    """Gives the threads of user programs, with vhost's, which belong to their VM."""
     kernels = tasks.kernel_thread_ids(host) if group.folder == ROOT else set()
     for thread, cpus in cgroups.affinities(host, group):
         if thread not in kernels or ((task := tasks.read(host, thread)) and not task.is_kernel):

@@ -14,7 +14,7 @@ from tuned_epyc.host.system import SECONDS, SYSTEMD, Host
 
 @cache
 def _connection() -> Any:
-    """Not the shared one, which belongs to the main loop of another thread."""
+    """Opens our own connection, since the shared one belongs to another thread's main loop."""
     import dbus
     import dbus.mainloop
 

@@ -26,7 +26,7 @@ def has_slices(host: Host) -> bool:
 
 
 def folder_of(unit: str) -> str:
-    """For a top-level unit or a pool."""
+    """Gives the cgroup of a top-level unit or a pool."""
     return f"{POOLS if is_pool_slice(unit) else ROOT}/{unit}"
 
 
@@ -62,7 +62,7 @@ def service_folders(tree: Tree, folder: str = ROOT) -> dict[str, str]:
 
 
 def walk(tree: Tree, skip: Container[str] = (), start: str = ROOT) -> Iterator[Group]:
-    """Every cgroup that has threads in or below it."""
+    """Gives every cgroup that has threads in or below it."""
     above, inherited = start, frozenset[int]()
     while not inherited and above != ROOT:  # Only some cgroups have a cpuset of their own.
         above = os.path.dirname(above)
@@ -79,7 +79,7 @@ def walk(tree: Tree, skip: Container[str] = (), start: str = ROOT) -> Iterator[G
 
 
 def affinities(host: Host, group: Group, *, pinned: bool = False) -> Iterator[tuple[int, CpuSet]]:
-    """Of each thread, or of those that have fewer CPUs than the group. There are thousands."""
+    """Gives the CPUs of each thread, or only of those that have fewer than the group."""
     for thread in map(int, host.get(f"{group.folder}/cgroup.threads").split()):
         try:
             cpus = host.affinity(thread)

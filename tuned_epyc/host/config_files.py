@@ -14,13 +14,13 @@ _BASES = ("/usr/lib", "/usr/local/lib", "/run", "/etc")
 
 
 def in_folders(tree: Tree, folder: str, suffix: str) -> list[str]:
-    """They come in systemd's order. A file hides those of its name in the earlier folders."""
+    """They come in systemd's order. A file hides those of its name in the earlier directories."""
     found = {n: f"{base}/{folder}/{n}" for base in _BASES for n in tree.entries(f"{base}/{folder}")}
     return [path for name, path in sorted(found.items()) if name.endswith(suffix)]
 
 
 def manager_affinity(tree: Tree) -> CpuSet:
-    """Every service inherits the CPUAffinity= of system.conf. systemd does not tell it."""
+    """Reads the CPUAffinity= of system.conf, which systemd does not report."""
     mains = [path for base in _BASES if tree.exists(path := f"{base}/systemd/system.conf")]
     files = [*mains[-1:], *in_folders(tree, "systemd/system.conf.d", ".conf")]
     values = re.findall(r"(?m)^\s*CPUAffinity[ \t]*=(.*)$", "\n".join(map(tree.get, files)))

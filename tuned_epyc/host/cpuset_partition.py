@@ -8,7 +8,7 @@ from tuned_epyc.host import cgroups, irq_threads
 from tuned_epyc.host.cgroups import POOLS, ROOT, folder_of
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
-from tuned_epyc.policy.settings import POOLS_SLICE, Slice, is_pool_slice
+from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, CpuSetting, Slice, is_pool_slice
 
 DEFINED_DOMAINS = "/etc/libvirt/qemu"
 
@@ -66,6 +66,27 @@ def reserve(host: Host, pools: Sequence[Slice], others: Iterable[str]) -> None:
 
 def is_reserved(host: Host, unit: str) -> bool:
     return bool(host.get(f"{folder_of(unit)}/cpuset.cpus.exclusive"))
+
+
+def outdated(
+    host: Host, pools: Iterable[str], kept: Sequence[CpuSetting], *, must_all_go: bool
+) -> list[str]:
+    """Gives the partitions that must go first, since two may not overlap even between writes."""
+    wanted = {s.name: s.cpus for s in kept if isinstance(s, Slice) and s.partition != "member"}
+    present = [unit for unit in pools if exists(host, unit) or is_reserved(host, unit)]
+    changed = [u for u in present if wanted.get(u) != host.cpus(f"{folder_of(u)}/cpuset.cpus")]
+    if not is_reserved(host, POOLS_SLICE):
+        return present if must_all_go else changed
+    # Those that lie in no partition share one list of CPUs, and so go together.
+    is_confined = any(isinstance(setting, Confinement) for setting in kept)
+    return [*present, POOLS_SLICE] if must_all_go or changed or is_confined or not kept else []
+
+
+def dissolve_all(host: Host, units: Sequence[str]) -> None:
+    for unit in (unit for unit in units if unit != POOLS_SLICE):
+        dissolve(host, unit)
+    if POOLS_SLICE in units:
+        reserve(host, (), units)
 
 
 def cpus_handed_down(host: Host) -> CpuSet:

@@ -112,11 +112,11 @@ class JournalPart(NamedTuple):
 
     @property
     def originals(self) -> Mapping[str, Any]:
-        """By the key of a setting."""
+        """Gives them by the key of their setting."""
         return self.journal.get(self.name)
 
     def remember(self, originals: Mapping[str, Any], *, must_save: bool = True) -> None:
-        """What is known already stays: by now the host may hold our own value."""
+        """Adds only new originals, since by now the host may hold our own value for the others."""
         self.journal.put(self.name, {**originals, **self.originals}, must_save=must_save)
 
     def replace(self, originals: Mapping[str, Any]) -> None:

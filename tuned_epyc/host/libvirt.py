@@ -19,7 +19,7 @@ _DEFINED, _RUNNING = "/etc/libvirt/qemu", "/run/libvirt/qemu"
 
 
 def read_document(path: str) -> Element:
-    """Of the status file of a running domain, it gives just the domain."""
+    """Reads a domain, also out of the status file of a running one."""
     try:
         document = xmlfile.parse_document(xmlfile.read(path))
         root = xmlfile.root_of(document)

@@ -104,7 +104,7 @@ def _save_remembered(host: Host, plan: Plan, shape: Shape) -> None:
     except OSError as error:
         raise HostError(
             f"cannot write {REMEMBERED}: {error.strerror}. The pools may move at the next boot; "
-            "make that folder writable"
+            "make that directory writable"
         ) from None
 
 

@@ -46,7 +46,7 @@ def locked(tree: Tree, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
 
 
 def control_groups(tree: Tree) -> list[str]:
-    """Gives their folders, without that of the default group."""
+    """Gives their directories, without that of the default group."""
     names = (n for n in cgroups.children(tree, ROOT) if n not in ("info", "mon_data", "mon_groups"))
     return [f"{ROOT}/{name}" for name in names]
 

@@ -21,7 +21,7 @@ SYSTEMD = "org.freedesktop.systemd1"
 
 class Host(Tree):
     def write(self, name: str, value: object) -> None:
-        """One write to a kernel file, so that the kernel's errno comes straight back."""
+        """Makes one write to a kernel file, so that the kernel's errno comes straight back."""
         descriptor = os.open(self.path(name), os.O_WRONLY)
         try:
             os.write(descriptor, f"{value}\n".encode())
@@ -62,7 +62,7 @@ class Host(Tree):
             os.rmdir(self.path(folder))
 
     def make_group(self, folder: str) -> None:
-        """In the kernel's own filesystems, a folder comes and goes with its files."""
+        """In the kernel's own filesystems, a directory comes and goes with its files."""
         os.mkdir(self.path(folder))
 
     def remove_group(self, folder: str) -> None:
@@ -72,7 +72,7 @@ class Host(Tree):
         _run(["mount", "-t", kind, kind, self.path(folder)])
 
     def unmount(self, folder: str) -> None:
-        """It is lazy, since the caller still holds the folder's lock."""
+        """It is lazy, since the caller still holds the directory's lock."""
         _run(["umount", "--lazy", self.path(folder)])
 
     def ask_link(self, link: str, request: Sequence[int]) -> list[int]:
@@ -109,7 +109,7 @@ class Host(Tree):
                     self.set_affinity(process.pid, self.affinity(0))
 
     def write_from_node(self, node: int, name: str, value: object) -> None:
-        """For files that act on the nodes of their writer's memory policy."""
+        """Writes a file that acts on the nodes of its writer's memory policy."""
         _run(["numactl", f"--membind={node}", "tee", self.path(name)], f"{value}\n")
 
     def get_from_systemd(self, path: str, interface: str, name: str) -> Any:

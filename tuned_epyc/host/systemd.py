@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.005
 
 
 def kind_of(unit: str) -> str:
-    """The name of its section in a unit file, and of its interface on the bus."""
+    """Names a unit's section in its file, which is also its interface on the bus."""
     return unit.rpartition(".")[2].title()
 
 
@@ -51,7 +51,7 @@ class Systemd:
         return {str(name) for name, _, state, *_ in units if state == "loaded"}
 
     def job(self, unit: str) -> str:
-        """The path of the job that is waiting or running for it, if any."""
+        """Gives the path of the job that is waiting or running for a unit, if any."""
         number, path = self.get(unit, "Job")
         return str(path) if number else ""
 

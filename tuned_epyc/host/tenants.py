@@ -22,7 +22,7 @@ _MANAGERS = {
 
 
 def managers(host: Host, but: Container[str] = ()) -> list[str]:
-    """Those that hand out CPUs themselves, and are running."""
+    """Names the running programs that hand out CPUs themselves."""
     running = {
         name: what
         for name, what in _MANAGERS.items()

@@ -1,4 +1,4 @@
-"""Finds systemd's units in its folders, since systemd lists only those that it has loaded."""
+"""Finds systemd's units in its directories, since systemd lists only those that it has loaded."""
 
 from __future__ import annotations
 

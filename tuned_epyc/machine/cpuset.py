@@ -48,7 +48,7 @@ def parse(text: str, last: int = MAX_CPUS - 1) -> CpuSet:
 
 
 def runs(cpus: Iterable[int]) -> list[tuple[int, int]]:
-    """The first and last number of each unbroken run."""
+    """Gives the first and last number of each unbroken run."""
     found: list[tuple[int, int]] = []
     for cpu in sorted(cpus):
         first = found.pop()[0] if found and found[-1][1] == cpu - 1 else cpu

@@ -74,7 +74,7 @@ def with_devices(machine: Machine, tree: Tree) -> Machine:
 
 
 def _class_entries(tree: Tree) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """By device: the class entries that it owns, and the names that are stacked on it."""
+    """Gives the class entries that each device owns, and the names that are stacked on it."""
     own: dict[str, list[str]] = defaultdict(list)
     stacked: dict[str, list[str]] = defaultdict(list)
     for kind in _CLASSES:

@@ -12,7 +12,7 @@ _FIRST_RENDER_MINOR = 128
 
 
 def in_runtime_order(machine: Machine, tree: Tree | None) -> list[RuntimeGpu]:
-    """Without a tree, as for an lstopo file, the names that hwloc found must tell."""
+    """Orders the GPUs as CUDA and ROCm do. For an lstopo file, hwloc's names must tell."""
     nvidia = [gpu for gpu in machine.gpus if gpu.identity.vendor == NVIDIA]
     found = [_nvidia(tree, gpu, position) for position, gpu in enumerate(nvidia)]
     found += _from_kfd(machine, tree) if tree else []

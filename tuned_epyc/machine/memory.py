@@ -40,7 +40,7 @@ def persistent_pages(tree: Tree, node: int, size: int) -> int:
 
 
 def available(tree: Tree) -> dict[int, int]:
-    """The bytes that each node could give up without swapping or the OOM killer."""
+    """Gives the bytes that each node could give up without swapping or the OOM killer."""
     watermarks: dict[int, int] = {}
     for zone in tree.get("/proc/zoneinfo").split("Node ")[1:]:
         if match := re.search(r"\n +high +(\d+)", zone):

@@ -120,7 +120,7 @@ class RuntimeGpu(NamedTuple):
 
 
 class Domain(NamedTuple):
-    """The unit of allocation: the cores of one L3 (or of a socket without L3s) in one node."""
+    """Allocation works on these: the cores of one L3, or of a socket without any, in one node."""
 
     cpus: CpuSet
     cores: tuple[CpuSet, ...]
@@ -148,7 +148,7 @@ class Machine(_Parts):
 
     @cached_property
     def order(self) -> tuple[int, ...]:
-        """Every CPU in logical order, which puts siblings together."""
+        """Gives every CPU in logical order, which puts siblings together."""
         return tuple(cpu for core in self.cores for cpu in sorted(core))
 
     @cached_property
@@ -189,7 +189,7 @@ class Machine(_Parts):
         return min(candidates, key=lambda node: (start.distance(node.id), node.id), default=None)
 
     def memory_nodes(self, cpus: CpuSet) -> CpuSet:
-        """The nodes whose memory is local to these CPUs, or the next best."""
+        """Gives the nodes whose memory is local to these CPUs, or the next best."""
         with_memory = [node for node in self.nodes if node.has_memory]
         found = (self.nearest(node.id, with_memory) for node in self.nodes if node.cpus & cpus)
         return frozenset(node.id for node in [*filter(None, found)] or with_memory)

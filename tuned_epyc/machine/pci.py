@@ -38,7 +38,7 @@ def link_figure(tree: Tree, address: str, name: str) -> float:
 
 
 def with_gpus_and_nics(machine: Machine, tree: Tree) -> Machine:
-    """Every rank of a job reads this at its start, so it leaves out all that ranks do not need."""
+    """Reads only the devices that ranks need, since each rank does so at its start."""
     devices = []
     for address in tree.entries(PCI_FOLDER):
         if _identity(tree, address).kind not in ("", "storage"):

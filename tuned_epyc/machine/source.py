@@ -20,7 +20,7 @@ def is_machine(path: str) -> bool:
 
 
 def machines_in(path: str) -> list[str]:
-    """A folder that is no machine itself stands for the machines in it."""
+    """A directory that is no machine itself stands for the machines in it."""
     if not os.path.isdir(path) or os.path.isdir(f"{path}/sys"):
         return [path]
     inside = (os.path.join(path, name) for name in sorted(os.listdir(path)))
@@ -35,7 +35,7 @@ def load(path: str, *, devices: bool = True) -> Machine:
 
         return lstopo.parse(xmlfile.read(path))
     except OSError as error:
-        reason = f"{error.strerror}; give an lstopo XML file, or a folder with sys/ and proc/"
+        reason = f"{error.strerror}; give an lstopo XML file, or a directory with sys/ and proc/"
     except InputError as error:
         is_archive = path.endswith((".gz", ".tgz", ".bz2", ".xz", ".zst", ".tar", ".zip"))
         reason = "unpack it, and give what it holds" if is_archive else str(error)

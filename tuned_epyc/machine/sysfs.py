@@ -67,7 +67,7 @@ def _groups(online: CpuSet, group_of: Callable[[int], CpuSet]) -> list[CpuSet]:
 
 
 def _logical_order(online: CpuSet, sets: list[CpuSet]) -> list[int]:
-    """As hwloc walks its tree: from the largest set inwards, siblings by their lowest CPU."""
+    """Orders the CPUs as hwloc does: from the largest set inwards, each by its lowest CPU."""
     ancestry: dict[int, list[int]] = {cpu: [] for cpu in online}
     for cpus in sorted({cpus & online for cpus in sets} - {cpuset.NO_CPUS}, key=len, reverse=True):
         lowest = min(cpus)

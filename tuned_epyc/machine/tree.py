@@ -43,7 +43,7 @@ class Tree:
             return []
 
     def numbered(self, folder: str, prefix: str = "") -> list[int]:
-        """The N of each entry called prefixN."""
+        """Gives the N of each entry called prefixN."""
         rests = (name[len(prefix) :] for name in self.entries(folder) if name.startswith(prefix))
         return sorted(int(rest) for rest in rests if rest.isdecimal())
 

@@ -66,7 +66,7 @@ def dies(machine: Machine) -> list[list[Domain]]:
 
 
 def numa_mode(machine: Machine) -> str | None:
-    """The firmware setting that gives this shape, where one does."""
+    """Names the firmware setting that gives this shape, where one does."""
     found = generation(machine.processor)
     if not found or found.zen == 1 or machine.nodes[0].memory is None:
         return None

@@ -18,7 +18,7 @@ class Counters(NamedTuple):
 
 
 def sources(tree: Tree, plan: Plan, *, even_if_quiet: bool) -> dict[str, list[str]]:
-    """Gives the folders whose counters add up to each role's. A read interrupts a CPU of its L3."""
+    """Gives the counters that add up to each role's. A read interrupts a CPU of its L3."""
     if not tree.exists(f"{resctrl.ROOT}/mon_data") or not plan.layout.pools:
         return {}
     quiet = NO_CPUS if even_if_quiet else union(setting.cpus for setting in plan.of(Unwatched))

@@ -53,7 +53,7 @@ class Survey:
         return found
 
     def _limit(self, plan: Plan, unit: str) -> CpuSet:
-        """The online CPUs that a plan leaves to work in a slice."""
+        """Gives the online CPUs that a plan leaves to work in a slice."""
         limits = _limits(plan)
         if unit == POOLS_SLICE or is_pool_slice(unit):
             pool = "-".join(unit.removesuffix(".slice").split("-")[:2]) + ".slice"
@@ -158,7 +158,7 @@ class Survey:
 
 
 def _limits(plan: Plan) -> dict[str, CpuSet]:
-    """By slice. The empty name stands for everything outside the pools."""
+    """Gives the CPUs of each slice. The empty name stands for everything outside the pools."""
     limits = {setting.name: setting.cpus for setting in plan.of(Slice)}
     layout = plan.layout
     closed = union(layout.pools[pool] for pool in layout.unbalanced)

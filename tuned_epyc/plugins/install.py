@@ -134,7 +134,7 @@ def _needs_us(host: Host, profile: str) -> bool:
 
 
 def _remove(host: Host, paths: Sequence[Path]) -> None:
-    """With their bytecode, and those folders that exist only for them."""
+    """Removes files with their bytecode, and the directories that exist only for them."""
     for path in paths:
         file = Path(host.path(str(path)))
         for doomed in (file, *file.parent.glob(f"__pycache__/{file.stem}.*.pyc")):

@@ -48,7 +48,7 @@ class LoadedProfile(Protocol):
 
 
 class LoadReport:
-    """What was found while a profile loaded, for the plugins that will apply it."""
+    """Carries what was found while a profile loaded to the plugins that will apply it."""
 
     def __init__(self) -> None:
         self.refusal = ""

@@ -43,7 +43,7 @@ class _WithoutCommands(StockVariables):  # type: ignore[misc]
 
 
 class _Overridden(StockVariables):  # type: ignore[misc]
-    """As if the variables file were another, or ended with more lines."""
+    """Acts as if the variables file were another, or ended with more lines."""
 
     def __init__(self, file: str | None, overrides: Mapping[str, str]) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ def _load(names: str, folders: Sequence[str], variables: Variables) -> LoadedPro
 
 
 def plugins_used(names: str) -> frozenset[str]:
-    """Those of ours that the profile starts on this host."""
+    """Gives those of our plugins that the profile starts on this host."""
     units = _load(names, locate.profile_folders(), _Unevaluated()).units.values()
     return frozenset(unit.type for unit in units if _is_started(unit))
 
@@ -92,7 +92,7 @@ def check_assertions(names: str) -> None:
 
 
 def stock_options(names: str, plugin: str) -> dict[str, str]:
-    """What the profile's sections ask of a stock plugin, not expanded."""
+    """Gives what the profile's sections ask of a stock plugin, not expanded."""
     units = _load(names, locate.profile_folders(), _Unevaluated()).units.values()
     own = (unit for unit in units if unit.type == plugin and unit.enabled)
     return {name: value for unit in own for name, value in unit.options.items()}
@@ -192,7 +192,7 @@ def priority_of(unit: Unit) -> int:
 
 
 def section_of(unit: Any, plugin: str, devices: str | None, variables: Variables) -> Section:
-    """For a unit of a profile, or the instance made of it. Expands its options in place.
+    """Makes a Section of a profile's unit or its instance, and expands its options in place.
 
     After refusing a profile, TuneD applies the old one again with the new one's variables. The
     old one's options are the same objects as before, so this keeps them as they were.
@@ -209,7 +209,7 @@ def _is_started(unit: Unit, cpuinfo: str = "") -> bool:
 
 
 def _is_active(unit: Unit, cpuinfo: str) -> bool:
-    """As TuneD's unit manager decides. A pattern whose variable was not evaluated may match."""
+    """Decides as TuneD's unit manager does. A pattern that was not evaluated may match."""
     if not unit.enabled:
         return False
     if unit.cpuinfo_regex and not cpuinfo:

@@ -1,4 +1,4 @@
-"""Finds this host's TuneD and its folders, from any Python."""
+"""Finds this host's TuneD and its directories, from any Python."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _ASK = "import tuned.consts as c; print(c.__file__)"
 
 
 def bundled_profiles() -> Path:
-    """Inside the package once it is installed, and beside it in a checkout."""
+    """They are inside the package once it is installed, and beside it in a checkout."""
     installed = PACKAGE / "profiles"
     return installed if installed.is_dir() else PACKAGE.parent / "profiles"
 
 
 def daemon_package() -> Path:
-    """The tuned package of the interpreter that runs the daemon."""
+    """Finds the tuned package of the interpreter that runs the daemon."""
     search = os.pathsep.join(["/usr/sbin", "/usr/bin", os.environ.get("PATH", "")])
     if script := shutil.which("tuned", path=search):
         with open(script, errors="replace") as file:
@@ -40,7 +40,7 @@ def daemon_package() -> Path:
 
 
 def make_importable() -> None:
-    """For the command. A virtual environment does not see the system's packages."""
+    """Lets the command import TuneD, which a virtual environment does not see."""
     spec = importlib.util.find_spec("tuned")
     if spec and spec.origin:
         if not Path(spec.origin).with_name("consts.py").exists():
@@ -65,7 +65,7 @@ def profile_folders() -> list[str]:
 
 
 def saved_profile() -> str:
-    """The profile that TuneD has applied, and will apply when it next starts."""
+    """Gives the profile that TuneD has applied, and will apply when it next starts."""
     from tuned.utils.commands import commands
 
     return with_post_loaded(commands().get_active_profile()[0])

@@ -6,9 +6,10 @@ class EpycPartitionPlugin(base.EpycPlugin):
     Divides the CPUs into housekeeping and named pools, by L3 domain and without a reboot.
 
     `isolation=steer` moves the kernel's movable work to `housekeeping`, and makes each pool
-    a systemd slice, `epyc-NAME.slice`. `confine` also keeps every process outside a pool on
-    housekeeping. `pool.NAME` is a selector, or `N cores|l3 [in SELECTOR]`. What no pool claims
-    is the pool `isolated`. `memory.NAME=bind` ties a pool's memory to its nodes.
+    a systemd slice, `epyc-NAME.slice`. `evict` also moves unpinned processes to housekeeping, and
+    `confine` keeps every process outside a pool there. `pool.NAME` is a selector, or
+    `AMOUNT [spread] [in SELECTOR]`. What no pool claims is the pool `isolated`. `units.NAME` names
+    a pool's services. `memory.NAME`, `threads.NAME`, `balance.NAME` and `quiet.NAME` tune it.
 
     .One L3 beside a NIC, and 24 cores on the second socket
     ====

@@ -23,7 +23,7 @@ from tuned_epyc.policy.settings import BootArguments
 
 
 def say(message: object) -> None:
-    """The only log level that tuned-adm profile prints."""
+    """Logs at the only level that tuned-adm profile prints."""
     log.log(consts.LOG_LEVEL_CONSOLE, "tuned-epyc: %s", _as_text(message))
 
 

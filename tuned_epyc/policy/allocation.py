@@ -15,7 +15,7 @@ from tuned_epyc.machine.model import Domain, Machine
 
 
 class _Offer(NamedTuple):
-    """What is free of one domain. size is in the units that were asked for."""
+    """This much of one domain is free. size is in the units that were asked for."""
 
     domain: Domain
     cores: Sequence[CpuSet]
@@ -71,7 +71,7 @@ def take_equal_parts(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]
 
 
 def take_l3s(machine: Machine, free: CpuSet, count: int) -> list[CpuSet]:
-    """The cores of count L3 domains that are wholly free."""
+    """Takes the cores of count L3 domains that are wholly free."""
     chosen = _choose(_l3_offers(machine, free), count, "L3 domain")
     return [core for offer in chosen for core in offer.cores]
 

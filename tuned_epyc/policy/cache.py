@@ -96,7 +96,7 @@ def _steps(draft: Draft, megabytes: int, l3s: int) -> int:
 
 
 def _check_room(draft: Draft, share: CacheShare) -> None:
-    """What other programs hold can change at any time, so the driver judges that."""
+    """Refuses a share that cannot fit beside our others. The driver minds other programs'."""
     shares = [*draft.of(CacheShare), share]
     if sum(own.limits_l3 or bool(own.steps) for own in shares) > _MOST_CLASSES:
         raise FitError(f"the processor has classes for only {_MOST_CLASSES} sections; merge some")
@@ -111,7 +111,7 @@ def _check_room(draft: Draft, share: CacheShare) -> None:
 
 
 class Cache(NamedTuple):
-    """One L3 as resctrl shows it. A mask has one bit for each way."""
+    """This is one L3 as resctrl shows it. A mask has one bit for each way."""
 
     cpus: CpuSet
     size: int

@@ -68,7 +68,7 @@ class Draft:
             taken |= named
 
     def _claimed(self, options: Options, option: Option[Selector]) -> CpuSet:
-        """Indexes such as l3:1 shift while CPUs are offline, and a limit must not follow."""
+        """Gives a section's CPUs. They stay the same while offline CPUs shift indexes like l3:1."""
         if not (selector := options.get(option)):
             raise InputError(f"it needs {option.name}, such as {option.name}=pool:NAME")
         key, online = f"cpus {options.section}", self.machine.cpus

@@ -50,7 +50,7 @@ def kept_free(memory: int, amount: Amount | None = None) -> int:
 
 
 def reserved(machine: Machine, plan: Plan | None) -> dict[tuple[int, int], int]:
-    """The bytes in each pool that has any, by node and page size, once the plan is applied."""
+    """Gives the bytes in hugepages by node and page size, once the plan is applied."""
     counts = {(node.id, size): n for node in machine.nodes for size, n in node.hugepages.items()}
     counts.update({(p.node, p.size): p.count for p in (plan.of(Hugepages) if plan else ())})
     return {(node, size): count * size for (node, size), count in counts.items() if count}

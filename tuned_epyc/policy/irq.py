@@ -229,7 +229,7 @@ def _target(machine: Machine, cpus: CpuSet, home: int | None) -> tuple[CpuSet, s
 def _widened_if_crowded(
     machine: Machine, device: Device, housekeeping: CpuSet, allowed: CpuSet
 ) -> tuple[CpuSet, str] | None:
-    """With NPS4 a node may have one core of housekeeping, which cannot serve a large NIC."""
+    """Gives a large NIC its socket's housekeeping, where its node has too little."""
     if sum(not irq.managed for irq in device.irqs) <= MAX_QUEUES_A_CPU * len(allowed):
         return None
     wider = housekeeping & union(package for package in machine.packages if package & allowed)

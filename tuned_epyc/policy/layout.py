@@ -106,13 +106,13 @@ def _with_returned_cpus(machine: Machine, before: Mapping[str, Allotment]) -> di
     taken = union(old.cpus for role, old in before.items() if role != _LEFTOVER)
     for role, old in before.items():
         if role != _LEFTOVER and (returned := machine.cpus - old.considered):
-            joining = (_completed(machine, old) & returned) - taken
+            joining = (_with_whole_units(machine, old) & returned) - taken
             now[role] = old._replace(cpus=old.cpus | joining, considered=old.considered | returned)
             taken |= joining
     return now
 
 
-def _completed(machine: Machine, old: Allotment) -> CpuSet:
+def _with_whole_units(machine: Machine, old: Allotment) -> CpuSet:
     request = parse_without_roles(old.request or pack(old.cpus))
     if old.request and not request.is_counted:
         with contextlib.suppress(FitError):
@@ -160,7 +160,9 @@ def _place(
         held, refused = dict(holders), dict(unselectable)
         for role in roles:
             try:
-                held[role] |= _more(machine, role, edited[role], named[role], shares[role], held)
+                held[role] |= _cpus_to_add(
+                    machine, role, edited[role], named[role], shares[role], held
+                )
             except FitError as error:
                 refused[role] = error
         return {role: held[role] for role in edited if role not in refused}, refused
@@ -225,7 +227,7 @@ def _counted_share(
     return _Share(kept, amount - count)
 
 
-def _more(
+def _cpus_to_add(
     machine: Machine,
     role: str,
     request: Request,

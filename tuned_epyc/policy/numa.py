@@ -116,7 +116,7 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
 def _with_auto_settled(
     draft: Draft, sections: Sequence[Options], setters: dict[str, object]
 ) -> dict[str, object]:
-    """The kernel learns that a process outgrows an L3 only from the faults of NUMA balancing."""
+    """Turns auto off with NUMA balancing, which alone tells that a process outgrows an L3."""
     if chosen := {section: value for section, value in setters.items() if value != _AUTO}:
         return chosen
     is_blind = any(options.get(BALANCING) is False for options in sections)

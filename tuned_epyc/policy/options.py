@@ -40,7 +40,7 @@ class Option(Generic[T]):
 
 
 class Options:
-    """The parsed options of one section. A policy is given only those without mistakes."""
+    """Parses the options of one section. A policy is given only those without mistakes."""
 
     def __init__(self, section: Section, known: Sequence[Option[Any]]) -> None:
         self.section = section.name
@@ -76,6 +76,6 @@ class Options:
         return value
 
     def members(self, family: Option[T]) -> list[str]:
-        """The NAME of each family.NAME that is set, rightly or not."""
+        """Gives the NAME of each family.NAME that is set, rightly or not."""
         names = (name.partition(".") for name, value in self._values.items() if value is not None)
         return [member for stem, _, member in names if stem == family.stem and member]

@@ -140,7 +140,7 @@ def _divide(draft: Draft, options: Options) -> None:
 
 
 def _requests(draft: Draft, options: Options) -> dict[str, Request | None]:
-    """By role. A line that is wrong has None."""
+    """Gives the request of each role, and None for a line that is wrong."""
     housekeeping = options[HOUSEKEEPING]
     requests: dict[str, Request | None] = {
         HOUSEKEEPING_ROLE: Request(housekeeping.text, housekeeping)

@@ -111,7 +111,7 @@ class Layout:
         return self.isolation == "confine" or pool in self.unbalanced
 
     def slice_for(self, cpus: CpuSet) -> str | None:
-        """The slice that a process must join to use these CPUs, if any."""
+        """Gives the slice that a process must join to use these CPUs, if any."""
         touched = [name for name in self.pools if cpus & self.owned_by(name)]
         closed = [name for name in touched if self.is_closed(name)]
         if not closed:
@@ -132,7 +132,7 @@ class Layout:
 
 
 class Allotment(NamedTuple):
-    """The CPUs that one role was given, online or not, and the request that they answer."""
+    """One role was given these CPUs, online or not, for this request."""
 
     request: str  # Empty for the leftover pool, and in a plan of format 1.
     cpus: CpuSet
@@ -176,7 +176,7 @@ NO_PLAN = Plan("", Layout("none", NO_CPUS))
 
 @dataclass(frozen=True)
 class Facts:
-    """What planning needs to know of a running host. The defaults suit a machine from a file."""
+    """Planning must know these of a running host. The defaults suit a machine from a file."""
 
     has_slices: bool = True
     has_per_node_boot_pages: bool = True

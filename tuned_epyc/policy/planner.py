@@ -167,7 +167,7 @@ def _predecessors(section: Section, profile: Profile, previous: Plan) -> list[Se
 
 
 def _first_misfit(draft: Draft, profile: Profile, wrong: Collection[str]) -> list[Problem]:
-    """The problems of the first section that was better before its edit.
+    """Gives the problems of the first section that was better before its edit.
 
     Those of later sections may only follow from these.
     """

@@ -32,7 +32,7 @@ _MOST_MICROSECONDS = 2_000_000_000
 
 
 class Scaling(NamedTuple):
-    """What one cpufreq policy offers. Frequencies are in kHz."""
+    """One cpufreq policy offers these. Frequencies are in kHz."""
 
     cpus: CpuSet
     governors: tuple[str, ...]
@@ -215,7 +215,7 @@ def _kilohertz(frequency: Frequency, scaling: Scaling, *, is_floor: bool) -> int
 def _stock_values(
     draft: Draft, hardware: Hardware | None
 ) -> Iterator[tuple[int, tuple[str, dict[str, str]]]]:
-    """As in TuneD, the first section that matches has a CPU, and what it lacks is skipped."""
+    """Gives each CPU the values of the first [cpu] section that matches it, as TuneD does."""
     if not draft.taken_over:
         return
     first, states, taken = draft.taken_over[0], hardware.idle_states if hardware else (), NO_CPUS

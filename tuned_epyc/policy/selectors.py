@@ -131,7 +131,7 @@ def _parse_term(text: str) -> tuple[str, _Find]:
 
 
 def pci_address(text: str) -> str | None:
-    """The address as sysfs spells it."""
+    """Gives the address as sysfs spells it."""
     match = _PCI.fullmatch(text.lower())
     return match and "{:04x}:{:02x}:{:02x}.{}".format(*(int(n, 16) for n in match.groups("0")))
 
@@ -223,7 +223,7 @@ def _needed(cores: Iterable[CpuSet]) -> int:
 
 
 def auto_core(machine: Machine) -> CpuSet:
-    """In each node, the first ceil(cores/16) whole cores."""
+    """Takes the first ceil(cores/16) whole cores of each node."""
     by_node: dict[int | None, list[CpuSet]] = defaultdict(list)
     for domain in machine.domains:
         by_node[domain.node] += domain.cores
@@ -231,7 +231,7 @@ def auto_core(machine: Machine) -> CpuSet:
 
 
 def auto_l3(machine: Machine) -> CpuSet:
-    """In each socket, the fewest leading L3s that hold ceil(cores/16) cores, if half is left."""
+    """Takes each socket's fewest leading L3s that hold ceil(cores/16) cores, if half is left."""
     by_package = defaultdict(list)
     for domain in machine.domains:
         by_package[domain.package].append(domain)

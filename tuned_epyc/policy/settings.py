@@ -46,7 +46,7 @@ class Setting:
 
     @property
     def key(self) -> str:
-        """What the journal knows it by. No two settings of a plan share one."""
+        """The journal knows it by this. No two settings of a plan share one."""
         return self.label
 
     @property

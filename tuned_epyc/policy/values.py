@@ -73,7 +73,7 @@ def cpu_count(text: str) -> int:
 
 
 def _times(decimal: str, factor: int) -> int:
-    """Exact, and rounded down."""
+    """Multiplies exactly, and rounds down."""
     whole, _, fraction = decimal.partition(".")
     return int(int(whole + fraction) * factor // 10 ** len(fraction))
 
@@ -91,7 +91,7 @@ def share_of(percent: str, total: int) -> int:
 
 
 def size(text: str) -> int:
-    """Bytes. Every unit is a power of 1024, as it is for the kernel."""
+    """Gives bytes. Every unit is a power of 1024, as it is for the kernel."""
     match = _SIZE.fullmatch(text.lower())
     if not match:
         raise InputError("write a size with its unit, such as 512M, 16G or 1048576kB")
@@ -106,7 +106,7 @@ def page_size(text: str) -> int:
 
 
 def format_size(amount: int) -> str:
-    """Exact where a unit divides it, else to one decimal."""
+    """Writes a size exactly where a unit divides it, and else to one decimal."""
     for shift, unit in ((40, "T"), (30, "G"), (20, "M"), (10, "K")):
         if amount >> shift:
             return f"{amount / (1 << shift):.1f}".removesuffix(".0") + unit

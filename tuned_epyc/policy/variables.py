@@ -64,7 +64,7 @@ def parse_file(text: str) -> dict[str, str]:
         if not line or line.startswith(";") or re.fullmatch(r"\[.*\]", line):
             continue
         try:
-            advice = f"{quote(line)} is not name=value; mend it, or start it with #"
+            advice = f"{quote(line)} is not name=value; fix it, or start it with #"
             found.update([assignment(line, advice)])
             if len(found) > MAX_VARIABLES:
                 raise InputError(f"the file is past the limit of {MAX_VARIABLES} variables")

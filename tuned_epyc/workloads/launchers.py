@@ -133,7 +133,7 @@ def gpu_variables(
 
 
 def default_variables(machine: Machine, rank: Rank) -> dict[str, str]:
-    """What the user has set outranks these."""
+    """Gives the variables that a rank gets unless the user has set them."""
     values = {name: str(value) for name, value in exports.openmp(machine, rank.cpus).values.items()}
     if ports := [f"{name}:1" for nic in rank.nics if (name := nic.rdma_name)]:
         values["UCX_NET_DEVICES"] = ",".join(ports)

@@ -59,7 +59,7 @@ def place(
 
 
 def _end_sharing(ranks: list[Rank]) -> None:
-    """With too few cores beside some GPUs, a far GPU is still better than a shared one."""
+    """Gives a rank that shares its GPU another rank's spare one, even a far one."""
     taken = set[str]()
     for number, rank in enumerate(ranks):
         if not taken.isdisjoint(gpu.address for gpu in rank.gpus):

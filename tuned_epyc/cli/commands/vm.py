@@ -41,7 +41,7 @@ from tuned_epyc.workloads.vms.placer import Room
 
 @dataclass
 class _Job:
-    """One domain on its way through the command."""
+    """Holds one domain on its way through the command."""
 
     document: Element
     before: changes.Contents | None = None  # A new domain has none.
@@ -103,14 +103,14 @@ def _jobs(arguments: Namespace) -> list[_Job]:
 
 
 def _files(flag: str, paths: Sequence[str]) -> Iterator[str]:
-    """A folder stands for its XML files. One to avoid may be empty still."""
+    """A directory stands for its XML files. One to avoid may be empty still."""
     for path in paths:
         if not os.path.isdir(path):
             yield path
         elif (found := sorted(Path(path).glob("*.[xX][mM][lL]"))) or flag == "--avoid":
             yield from map(str, found)
         else:
-            raise InputError(f"{flag} {quote(path)}: this folder has no .xml file")
+            raise InputError(f"{flag} {quote(path)}: this directory has no .xml file")
 
 
 def _demand(

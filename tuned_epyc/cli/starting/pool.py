@@ -27,7 +27,7 @@ def prepare(arguments: Namespace, command: list[str]) -> list[str]:
     command = [*memory_policy(machine, cpus, arguments.memory), *command]
     if unit == POOLS_SLICE and not is_directly_in(unit):
         # It comes here again from inside that slice, where it can join the pools' balancers.
-        return [*_scope(unit), *_again(arguments)]
+        return [*_scope(unit), *_this_command_again(arguments)]
     if unit and unit != POOLS_SLICE:
         host.set_affinity(0, range(MAX_CPUS))  # The caller's own pinning would follow it in.
         pinning = ["taskset", "--cpu-list", pack(cpus)] if arguments.cpus else []
@@ -55,7 +55,7 @@ def is_directly_in(unit: str) -> bool:
     return os.path.dirname(Host().get("/proc/self/cgroup")).endswith(f"/{unit}")
 
 
-def _again(arguments: Namespace) -> list[str]:
+def _this_command_again(arguments: Namespace) -> list[str]:
     memory = ["--memory", arguments.memory] if arguments.memory else []
     words = ["run", f"--cpus={arguments.cpus}", *memory, *arguments.command]
     return [*own_command(), *words]

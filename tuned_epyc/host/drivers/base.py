@@ -52,7 +52,7 @@ class Finding(NamedTuple):
 
 
 class Context:
-    """What the drivers share during one apply, check or rollback."""
+    """The drivers share this during one apply, check or rollback."""
 
     def __init__(self, host: Host, pending: Pending = EVERYTHING) -> None:
         self.host = host
@@ -117,7 +117,7 @@ class Driver(Generic[S]):
         raise NotImplementedError
 
     def check(self, setting: S) -> Finding:
-        """Never writes."""
+        """Compares the setting with the kernel, and never writes."""
         raise NotImplementedError
 
     def release(self, kept: Sequence[S]) -> None:
@@ -171,10 +171,10 @@ class Driver(Generic[S]):
 
 
 class ValueDriver(Driver[S]):
-    """For settings that stand alone. A subclass gives snapshot, write, restore and check."""
+    """Serves settings that stand alone. A subclass gives snapshot, write, restore and check."""
 
     def snapshot(self, setting: S) -> Any:
-        """What restore will need, as JSON values."""
+        """Gives what restore will need, as JSON values."""
         raise NotImplementedError
 
     def write(self, setting: S) -> S | None:

@@ -27,9 +27,9 @@ def _folder(share: CacheShare) -> str:
 
 
 class CacheDriver(Driver[CacheShare]):
-    """The journal has the mount if it is ours, and each group's folder with its top bandwidth.
+    """The journal has the mount if it is ours, and each group's directory with its top bandwidth.
 
-    Under the root folder it has the default group's masks from before any exclusive share.
+    Under the root directory it has the default group's masks from before any exclusive share.
     """
 
     name = "cache"

@@ -125,7 +125,7 @@ class EvictionDriver(Driver[Eviction]):
         return NO_CPUS
 
     def _evicted(self, given: set[CpuSet], pinned: Sequence[str]) -> Iterator[int]:
-        """From Linux 6.2 on, a thread in a cpuset keeps its inherited mask out of sight."""
+        """Finds the threads that have one of our masks, or as much of it as their cpuset shows."""
         for group in cgroups.walk(self.host):
             if os.path.basename(group.folder) not in pinned:
                 limit = group.cpus or self.context.online

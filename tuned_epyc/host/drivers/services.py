@@ -33,7 +33,9 @@ class ServiceDriver(Driver[PoolService]):
         super().__init__(context)
         self._systemd = context.systemd
         self._pins = context.journal_of(self, pins.JOURNAL_PART)
-        self._later: dict[str, list[str]] = {}  # systemd starts these units after each unit.
+        self._started_after: dict[
+            str, list[str]
+        ] = {}  # systemd starts these units after each unit.
 
     def apply(self, settings: Sequence[PoolService]) -> list[PoolService]:
         if not settings:
@@ -87,10 +89,10 @@ class ServiceDriver(Driver[PoolService]):
         seen, pending = {unit}, [unit]
         while pending and TUNED_UNIT not in seen:
             name = pending.pop()
-            if name not in self._later:
-                self._later[name] = [*map(str, self._systemd.get(name, "Before"))]
-            pending += [later for later in self._later[name] if later not in seen]
-            seen.update(self._later[name])
+            if name not in self._started_after:
+                self._started_after[name] = [*map(str, self._systemd.get(name, "Before"))]
+            pending += [later for later in self._started_after[name] if later not in seen]
+            seen.update(self._started_after[name])
         return TUNED_UNIT in seen
 
     def _move_running(self, setting: PoolService, groups: Sequence[Group]) -> None:

@@ -60,7 +60,7 @@ class SliceDriver(Driver[CpuSetting]):
         causes = self.context.causes
         may_be_erased = Cause.CPUSET_CHANGE in causes or (
             bool(causes & (Cause.APPLY | Cause.CPU_HOTPLUG))
-            and (cpusets.is_controller_on(self.host) or self._is_half_lifted())
+            and (cpusets.is_controller_on(self.host) or self._lacks_a_drop_in())
         )
         self._journal_pools(settings)
         with pins.kept(self.host, self._pins, may_be_erased=may_be_erased):
@@ -98,15 +98,17 @@ class SliceDriver(Driver[CpuSetting]):
         loaded = self._prepare(settings)
         if confinement and not self._is_confined():
             self._name_tenants(confinement)
-        apart = [s for s in settings if isinstance(s, Slice) and s.partition != "member"]
-        needed = [*limits] if confinement else sorted({*loaded, *(pool.name for pool in apart)})
+        partitions = [s for s in settings if isinstance(s, Slice) and s.partition != "member"]
+        needed = (
+            [*limits] if confinement else sorted({*loaded, *(pool.name for pool in partitions)})
+        )
         if needed:
             self._run_pools(limits, loaded, [*dict.fromkeys([POOLS_SLICE, *needed])])
         if confinement:
             self._confine(confinement, limits)
-        elif apart:
-            cpuset_partition.reserve(self.host, apart, ())
-        for pool in (pool for pool in apart if pool.cpus & self.context.online):
+        elif partitions:
+            cpuset_partition.reserve(self.host, partitions, ())
+        for pool in (pool for pool in partitions if pool.cpus & self.context.online):
             with self.attempt(pool.section, f"make {pool.name} a cpuset partition"):
                 cpuset_partition.make(
                     self.host, pool.name, cpuset_partition.kind_for(self.host, pool)
@@ -179,7 +181,8 @@ class SliceDriver(Driver[CpuSetting]):
             not confinement or self.host.cpus(f"{POOLS}/cpuset.cpus") != pool_cpus
         )
         has_pins_left = not kept and self._pins.originals
-        outdated = self._outdated_partitions(kept, must_dissolve)
+        pools = [u for u in self.originals if u != POOLS_SLICE and not self._is_confined_unit(u)]
+        outdated = cpuset_partition.outdated(self.host, pools, kept, must_all_go=must_dissolve)
         if not (stale or outdated or has_pins_left or (must_dissolve and self.originals)):
             return
         # Only while it is on does the cpuset controller give returning CPUs back to threads.
@@ -192,9 +195,9 @@ class SliceDriver(Driver[CpuSetting]):
             if must_dissolve and confinement:
                 self._prepare(kept)  # The partition is opened only if it can be closed again.
             is_late = not self.originals
-            may_be_erased = was_on or self._is_half_lifted()
+            may_be_erased = was_on or self._lacks_a_drop_in()
             with pins.kept(self.host, self._pins, may_be_erased=may_be_erased, may_be_cut=is_late):
-                self._dissolve(outdated)
+                cpuset_partition.dissolve_all(self.host, outdated)
                 if must_dissolve:
                     cpuset_partition.dissolve(self.host)
                 if must_stay_on and POOLS_SLICE in stale:
@@ -212,34 +215,7 @@ class SliceDriver(Driver[CpuSetting]):
             if not self.originals:
                 pins.forget_all_that_is_back(self.host, self._pins)
 
-    def _outdated_partitions(self, kept: Sequence[CpuSetting], must_all_go: bool) -> list[str]:
-        """Two partitions must not overlap, even for the moment between two writes."""
-        host, wanted = self.host, {s.name: s for s in kept if isinstance(s, Slice)}
-        units = [u for u in self.originals if u != POOLS_SLICE and not self._is_confined_unit(u)]
-        apart = [
-            u
-            for u in units
-            if cpuset_partition.exists(host, u) or cpuset_partition.is_reserved(host, u)
-        ]
-        outdated = [
-            unit
-            for unit in apart
-            if unit not in wanted
-            or wanted[unit].partition == "member"
-            or wanted[unit].cpus != host.cpus(f"{folder_of(unit)}/cpuset.cpus")
-        ]
-        # Those that lie in no partition share one list of CPUs, and so go together.
-        is_reserved = cpuset_partition.is_reserved(host, POOLS_SLICE)
-        must_all_go |= is_reserved and bool(outdated or _confinement(kept) or not kept)
-        return [*apart, *[POOLS_SLICE] * is_reserved] if must_all_go else outdated
-
-    def _dissolve(self, units: Sequence[str]) -> None:
-        for unit in (unit for unit in units if unit != POOLS_SLICE):
-            cpuset_partition.dissolve(self.host, unit)
-        if POOLS_SLICE in units:
-            cpuset_partition.reserve(self.host, (), units)
-
-    def _is_half_lifted(self) -> bool:
+    def _lacks_a_drop_in(self) -> bool:
         return not all(unit_limits.cpus_in_drop_in(self.host, unit) for unit in self.originals)
 
     def _open_pools_slice(self) -> None:

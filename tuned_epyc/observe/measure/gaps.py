@@ -23,7 +23,7 @@ class Gaps(NamedTuple):
 
 
 def command(tree: Tree, cpus: CpuSet, seconds: float) -> list[str]:
-    """By itself oslat puts its main thread on CPU 0, which a confined pool refuses."""
+    """Gives the command line. Unless told, oslat puts a thread on CPU 0, outside the pool."""
     duration = f"{math.ceil(seconds)}s"
     if shutil.which("oslat"):
         main = ["--cpu-main-thread", str(min(cpus)), "--bucket-size", str(_BUCKETS)]
