@@ -254,3 +254,58 @@ def test_metrics_follow_verify_and_have_no_series_for_an_irq(host, daemon, child
     assert "tuned_epyc_ok 0" in host.get("/metrics/epyc.prom") and host.entries("/metrics") == [
         "epyc.prom"
     ]
+
+
+@pytest.mark.parametrize("command_fails", [False, True])
+def test_profiles_take_turns_and_the_one_that_was_found_comes_back(
+    host, command, tmp_path, monkeypatch, command_fails
+):
+    """A script stands in for tuned-adm, and only keeps notes."""
+    log, active = tmp_path / "log", host.path("/etc/tuned/active_profile")
+    (tmp_path / "tuned-adm").write_text(
+        f'#!/bin/sh\necho "$*" >>{log}\n[ $1 = verify ] || echo $2 >{active}'
+    )
+    (tmp_path / "tuned-adm").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    host.put({"/etc/tuned/active_profile": "found"})
+    host.call_tuned = lambda _: ["1", "2"]
+    work = ["false"] if command_fails else ["cat", active]
+    said = command(
+        "measure",
+        "profiles",
+        1,
+        2,
+        "--rounds",
+        2,
+        "--metric",
+        "(.+)",
+        "--",
+        *work,
+        status=2 * command_fails,
+    )
+    turns = [
+        line
+        for name in ("1" if command_fails else "11221")
+        for line in (f"profile {name}", "verify")
+    ]
+    assert log.read_text().splitlines() == [*turns, "profile found"]
+    assert ("failed with status 1" if command_fails else "2 gives 100.0% more than 1") in said
+
+
+def test_the_trace_instance_goes_with_its_command_and_orphans_go_too(host, monkeypatch):
+    host.make_folder(f"{tracing.INSTANCES}/tuned-epyc-77777")
+    host.make_folder(f"{tracing.INSTANCES}/theirs")
+    written, real_open = {}, os.open
+    monkeypatch.setattr(host, "write", written.__setitem__)
+    monkeypatch.setattr(
+        os,
+        "open",
+        lambda path, *rest: real_open(os.devnull if "trace_pipe" in str(path) else path, *rest),
+    )
+    own = f"tuned-epyc-{os.getpid()}"
+    with tracing.traced(host, frozenset({2, 3}), {}):
+        assert host.entries(tracing.INSTANCES) == ["theirs", own]
+    assert host.entries(tracing.INSTANCES) == ["theirs"]
+    assert written[f"{tracing.INSTANCES}/{own}/tracing_cpumask"] == "0000000c"

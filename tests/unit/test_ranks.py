@@ -182,6 +182,7 @@ def test_gpus_that_the_launcher_has_narrowed(host, launch):
         ("4-7,12-15", "0"),
         ("0-3,8-11", "1"),
     ]
+    assert launch("CUDA_VISIBLE_DEVICES=0", mpi(0, 1))["UCX_NET_DEVICES"] == "mlx5_1:1"
     assert launch("CUDA_VISIBLE_DEVICES=", mpi(0, 1))["cpus"] == "0-15"
     host.remove("/dev/nvidia0")  # Slurm's cgroup hides it, and CUDA then counts from the next.
     found = launch(
