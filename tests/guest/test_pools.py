@@ -50,6 +50,7 @@ def assert_quiet(server, before):
     if server.release.startswith("trixie"):
         assert quiet["stopped"] == [4, 5, 6, 7]
     if server.release == "trixie-backports":
+        assert server.run("cat /sys/kernel/debug/sched/llc_balancing/enabled") == "0"
         assert quiet["sched_rt_runtime_us"] == before["quiet"]["sched_rt_runtime_us"]
     else:
         assert quiet["sched_rt_runtime_us"] == "-1"
@@ -196,3 +197,36 @@ def test_a_service_that_tuned_waits_for_is_not_made_to_wait(server):
     assert server.run(f"mv /run/tuned-epyc /run/away; {generate}; ls /tmp/out") == ""
     server.write("/etc/tuned/active_profile", "mine\n")
     assert server.run(f"{generate}; ls /tmp/out") == "early.service.d"
+
+
+@pytest.mark.sampled("bullseye", "trixie")
+def test_a_service_keeps_its_own_limits_on_the_way_in_and_out(server):
+    units = "db", "pg@main"
+    for name in ("db", "pg@"):
+        server.install_service(name, lines="CPUQuota=20%\nMemoryMax=100M\nTasksMax=77")
+    server.child("epyc-latency", "[epyc_partition]\npool.db=4-7\nunits.db=db pg@*")
+
+    def assert_limited():
+        server.run("systemctl daemon-reload; systemd-run -q true; sleep 1")
+        for unit in units:
+            folder = "/sys/fs/cgroup" + server.cgroup_of(server.main_pid(unit))
+            assert server.run(f"cat {folder}/{{cpu,memory,pids}}.max").split() == [
+                "20000",
+                "100000",
+                "104857600",
+                "77",
+            ]
+
+    holders = "systemctl list-units --plain --no-legend '*epyclimits*'"
+    server.activate("mine")
+    assert_limited()
+    server.off()
+    assert_limited()
+    assert server.run(holders) == ""
+    server.activate("mine")
+    server.run("systemctl restart db pg@main; sleep 3")
+    assert server.run(holders) == ""
+    server.run("tuned-epyc restore")  # It reaches systemd through busctl.
+    assert_limited()
+    server.run("systemctl stop tuned db pg@main")
+    assert server.run(holders) == ""

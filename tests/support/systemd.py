@@ -65,7 +65,11 @@ class FakeSystemd:
             is_masked = os.path.islink(self._host.path(f"{UNITS}/irqbalance.service"))
             self.irqbalance["LoadState"] = "masked" if is_masked else "loaded"
         elif method == "SetUnitProperties":
-            self._set(arguments[0], {name: pack(from_bytes(bits)) for name, bits in arguments[2]})
+            self._set(
+                arguments[0], {name: pack(from_bytes(bits)) for name, (_, bits) in arguments[2]}
+            )
+        elif method == "StartTransientUnit":
+            self.units[arguments[0]] = {name: value for name, (_, value) in arguments[2]}
         elif arguments[0] == "irqbalance.service":
             assert method == "StopUnit" or self.irqbalance["LoadState"] == "loaded"
             self.irqbalance["ActiveState"] = "active" if method == "StartUnit" else "inactive"

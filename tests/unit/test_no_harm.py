@@ -116,7 +116,7 @@ def test_a_containers_own_cpuset_is_never_emptied(host):
 
 def test_a_partition_that_breaks_is_made_anew(host):
     keeper = start(host, CONFINE)
-    host.systemd.call("SetUnitProperties", "user.slice", True, [("AllowedCPUs", b"\xff")])
+    host.systemd.call("SetUnitProperties", "user.slice", True, [("AllowedCPUs", ("ay", b"\xff"))])
     assert host.affinity(100) == ALL
     keeper.keep_up()
     assert (host.affinity(100), failures(keeper)) == ({0, 4, 8, 12}, [])

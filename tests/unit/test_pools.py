@@ -72,6 +72,24 @@ def test_under_confine_it_waits_for_a_restart_and_all_say_so(host, command, daem
     assert host.affinity(200) == ALL and not host.exists(service_files.LASTING)
 
 
+def test_limits_are_held_while_a_service_is_not_in_the_slice_that_it_names(host):
+    def holders():
+        return {
+            name.rpartition("-")[0]: own
+            for name, own in host.systemd.units.items()
+            if "limits" in name
+        }
+
+    host.put({"/sys/fs/cgroup/system.slice/db.service/cgroup.controllers": "cpu memory"})
+    keeper = start(host, pools("steer"))
+    assert holders()["system"].keys() == {"Description", "PartOf", "CPUWeight", "MemoryAccounting"}
+    host.install_service(200, "db")
+    keeper.keep_up(Cause.UNIT_CHANGE)
+    assert holders() == {}
+    reconciler.restore(host)
+    assert [*holders()] == ["epyc-db"]
+
+
 def test_a_service_that_tuned_waits_for_does_not_wait_for_tuned(host):
     host.systemd.units["db.service"]["Before"] = ["network.target"]
     host.systemd.units["network.target"] = {"Before": ["tuned.service"]}

@@ -147,6 +147,15 @@ def test_cache_aware_balancing_goes_off_with_numa_balancing(balancing, can_be_se
     assert [knob.value for knob in planned.of(Knob) if "llc" in knob.name] == values
 
 
+def test_a_quiet_pool_turns_cache_aware_balancing_off():
+    planned = plan(
+        "[epyc_numa]\n[epyc_partition]\nisolation=steer\nquiet.isolated=on",
+        MACHINE,
+        has_cache_balancing=True,
+    )
+    assert [knob.value for knob in planned.of(Knob) if "llc" in knob.name] == ["0"]
+
+
 def test_plan_prints_a_row_for_each_machine(tmp_path, command, capsys):
     for name, l3s in (("large", 4), ("small", 1)):
         machines.write_tree(machines.epyc(1, 1, l3s, 4), tmp_path / "fleet" / name)

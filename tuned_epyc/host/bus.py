@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from tuned_epyc.errors import HostError
-from tuned_epyc.host.system import SECONDS, SYSTEMD, Host
+from tuned_epyc.host.system import SECONDS, SYSTEMD, Host, Variant
 
 
 @cache
@@ -24,12 +24,19 @@ def _connection() -> Any:
 
 
 def _typed(value: object) -> Any:
-    """dbus would send plain bytes in a variant as a string."""
+    """Without a type of dbus's own, it would guess that of a variant."""
     import dbus
 
-    if isinstance(value, (list, tuple)):
-        return type(value)(map(_typed, value))
-    return dbus.ByteArray(value) if isinstance(value, bytes) else value
+    if isinstance(value, Variant):
+        types = {
+            "ay": dbus.ByteArray,
+            "t": dbus.UInt64,
+            "b": dbus.Boolean,
+            "s": dbus.String,
+            "as": dbus.Array,
+        }
+        return types[value.signature](value.value)
+    return type(value)(map(_typed, value)) if isinstance(value, (list, tuple)) else value
 
 
 class ConnectedHost(Host):

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.machine.tree import Tree
@@ -17,6 +17,13 @@ STATE_FOLDER = "/run/tuned-epyc"
 APPLIED_PLAN = f"{STATE_FOLDER}/plan.json"
 _SIOCETHTOOL = 0x8946
 SYSTEMD = "org.freedesktop.systemd1"
+
+
+class Variant(NamedTuple):
+    """A value on the bus that carries its own type."""
+
+    signature: str
+    value: object
 
 
 class Host(Tree):
@@ -134,10 +141,10 @@ def _call_with_busctl(*words: object) -> Any:
 
 
 def _spelt(values: Iterable[object]) -> Iterator[str]:
-    """A list is an array to busctl, a tuple a structure, and bytes a variant."""
+    """Spells values for busctl. A list or bytes is an array, and a tuple is a structure."""
     for value in values:
         if isinstance(value, (bytes, list)):
-            yield from ["ay", str(len(value))] if isinstance(value, bytes) else [str(len(value))]
+            yield str(len(value))
         if isinstance(value, (bytes, list, tuple)):
             yield from _spelt(value)
         else:

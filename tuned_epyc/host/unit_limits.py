@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.journal import JournalError, JournalPart
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import Host, Variant
 from tuned_epyc.host.systemd import RUNTIME_UNITS, Systemd, kind_of
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack
@@ -82,7 +82,10 @@ def tell(host: Host, systemd: Systemd, journal: JournalPart, limits: Mapping[str
     try:
         for unit, properties in changes.items():
             if properties:
-                values = [(name, cpuset.to_bytes(numbers)) for name, numbers in properties.items()]
+                values = [
+                    (name, Variant("ay", cpuset.to_bytes(numbers)))
+                    for name, numbers in properties.items()
+                ]
                 systemd.call("SetUnitProperties", "sba(sv)", unit, True, values)
     finally:
         for path, text in files.items():

@@ -9,7 +9,7 @@ from tuned_epyc.errors import ConflictError, InputError
 from tuned_epyc.policy import values
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
-from tuned_epyc.policy.settings import Knob
+from tuned_epyc.policy.settings import Knob, Unwatched
 
 _AUTO = "auto"
 _CACHE_AWARE = "/sys/kernel/debug/sched/llc_balancing"
@@ -116,11 +116,15 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
 def _with_auto_settled(
     draft: Draft, sections: Sequence[Options], setters: dict[str, object]
 ) -> dict[str, object]:
-    """Turns auto off with NUMA balancing, which alone tells that a process outgrows an L3."""
+    """Turns auto off with NUMA balancing, which alone tells that a process outgrows an L3.
+
+    It also interrupts each busy CPU once a second, so a quiet pool turns it off unless it is set.
+    """
     if chosen := {section: value for section, value in setters.items() if value != _AUTO}:
         return chosen
     is_blind = any(options.get(BALANCING) is False for options in sections)
-    return dict.fromkeys(setters, False) if is_blind and draft.facts.has_cache_balancing else {}
+    owners = [*(own.section for own in draft.of(Unwatched)), *(setters if is_blind else ())]
+    return dict.fromkeys(owners[:1], False) if draft.facts.has_cache_balancing else {}
 
 
 def _knob(section: str, row: _Row, value: object, nodes: int) -> Knob:

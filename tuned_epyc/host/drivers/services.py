@@ -10,7 +10,16 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tuned_epyc.host import affinity, cgroups, cpusets, pins, service_files, tasks, unit_names
+from tuned_epyc.host import (
+    affinity,
+    cgroups,
+    cpusets,
+    limit_holders,
+    pins,
+    service_files,
+    tasks,
+    unit_names,
+)
 from tuned_epyc.host.cgroups import Group, folder_of
 from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
 from tuned_epyc.host.drivers.eviction import EvictionDriver, pinned_keys
@@ -44,6 +53,11 @@ class ServiceDriver(Driver[PoolService]):
                     service_files.keep_for_boot(self.host, {})
             return []
         self._write_drop_ins(settings)
+        outside = [s.name for s in settings if s.name in self._folders and not self._is_in_slice(s)]
+        limit_holders.start(
+            self.host, self._systemd, {unit: self._folders[unit] for unit in outside}
+        )
+        limit_holders.stop(self._systemd, [s.name for s in settings if s.name not in outside])
         loaded = self._loaded([setting.name for setting in settings])
         services = [setting for setting in settings if setting.name in loaded]
         # A reload can harm GPU containers, so it comes only with an apply that someone asked for.
@@ -136,6 +150,12 @@ class ServiceDriver(Driver[PoolService]):
         if not (stale := self.stale(kept)):
             return
         with self.attempt("rollback", "take services out of their pools"):
+            pooled = {
+                u: f
+                for u, f in self._folders.items()
+                if u in stale and self._is_in_a_pool(f, stale[u])
+            }
+            limit_holders.start(self.host, self._systemd, pooled)
             for unit, entry in stale.items():
                 service_files.remove(self.host, unit)
                 self._give_back(unit, entry)
@@ -144,7 +164,12 @@ class ServiceDriver(Driver[PoolService]):
                     self._write_drop_ins(kept)  # One reload then serves both.
                 with pins.kept(self.host, self._pins, may_be_erased=False):
                     self._systemd.reload()
+            if not self.context.is_update:
+                limit_holders.stop(self._systemd, stale.keys() - pooled.keys())
             self.journal.forget(stale)
+
+    def _is_in_a_pool(self, folder: str, entry: Mapping[str, Any]) -> bool:
+        return folder.startswith((f"{cgroups.POOLS}/", f"{folder_of(entry['slice'])}/"))
 
     def _still_have_slice(self, entries: Mapping[str, Any]) -> bool:
         return any(self._slice_of(unit) == entries[unit]["slice"] for unit in self._loaded(entries))

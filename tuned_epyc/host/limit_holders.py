@@ -1,0 +1,58 @@
+"""Keeps the limits of a running service whose Slice= is no longer the slice that it runs in.
+
+systemd turns a slice's controllers on only for the units that name it. Without them, the kernel
+drops the service's MemoryMax=, CPUQuota= and the like. So an empty slice beside it asks for them.
+"""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+
+from tuned_epyc.host.system import Host, Variant
+from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.machine import cpuset
+from tuned_epyc.machine.tree import CPU_FOLDER
+
+_MARK = "epyclimits"
+_ASKING_FOR = {
+    "cpu": ("CPUWeight", Variant("t", 100)),
+    "io": ("IOAccounting", Variant("b", True)),
+    "memory": ("MemoryAccounting", Variant("b", True)),
+    "pids": ("TasksAccounting", Variant("b", True)),
+}
+
+
+def start(host: Host, systemd: Systemd, folders: Mapping[str, str]) -> None:
+    """folders has the cgroup of each such service. A stop of the service ends its holder too."""
+    present = systemd.loaded(f"*-{_MARK}*.slice") if folders else set()
+    for unit, folder in folders.items():
+        parent = os.path.basename(os.path.dirname(folder))
+        name = f"{parent.removesuffix('.slice')}-{_suffix(unit)}"
+        if parent.endswith(".slice") and name not in present:
+            properties = [
+                ("Description", Variant("s", f"Keeps the limits of {unit} until it restarts")),
+                ("PartOf", Variant("as", [unit])),
+                *_requests(host, folder),
+            ]
+            systemd.call("StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", properties, [])
+
+
+def stop(systemd: Systemd, units: Collection[str]) -> None:
+    if suffixes := tuple(map(_suffix, units)):
+        present = systemd.loaded(f"*-{_MARK}*.slice")
+        systemd.stop_alone(*sorted(name for name in present if name.endswith(suffixes)))
+
+
+def _suffix(unit: str) -> str:
+    """A unit's own name may have dashes, which would nest the slice."""
+    return f"{_MARK}{zlib.crc32(unit.encode()):08x}.slice"
+
+
+def _requests(host: Host, folder: str) -> Iterator[tuple[str, Variant]]:
+    controllers = host.get(f"{folder}/cgroup.controllers").split()
+    yield from (request for name, request in _ASKING_FOR.items() if name in controllers)
+    if host.get(f"{folder}/cpuset.cpus") or host.get(f"{folder}/cpuset.mems"):
+        cpus = host.cpus(f"{folder}/cpuset.cpus.effective") or host.cpus(f"{CPU_FOLDER}/online")
+        yield "AllowedCPUs", Variant("ay", cpuset.to_bytes(cpus))
