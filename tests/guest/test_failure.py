@@ -270,8 +270,8 @@ def test_events_verify_and_switches_together_leak_nothing(quiet_server):
     assert "Traceback" not in log.errors and "BUG" not in log.errors
     after = usage()
     assert after[:2] == [threads, descriptors]
-    # Older TuneD itself keeps every plugin object, about 30 KB at each switch.
-    assert after[2] < kib + (1024 if server.release == "trixie" else 3072)
+    # Python's allocator grows in steps of 1 MB while nothing leaks. A unit test counts the objects.
+    assert after[2] < kib + 3072
     server.off()
     server.assert_restored(before)
 

@@ -1,8 +1,10 @@
 """The shipped profiles and plugins, under TuneD's own loader and unit manager."""
 
+import gc
 import importlib.util
 import re
 import zlib
+from collections import Counter
 
 import pytest
 from tuned.profiles.exceptions import InvalidProfileException
@@ -57,6 +59,23 @@ def test_the_variables_files_are_as_they_were_released():
     """Where an administrator has edited one, a change makes dpkg stop an unattended upgrade."""
     files = sorted(locate.bundled_profiles().glob("*/*-variables.conf"))
     assert zlib.crc32(b"".join(path.read_bytes() for path in files)) == 1014299044
+
+
+def test_a_switch_leaves_none_of_our_objects_behind(daemon, etc, host):
+    def alive_after(switches):
+        for name in ("epyc-hpc", "epyc-latency") * switches:
+            daemon.switch(name)
+            assert daemon.verify()
+        gc.collect()
+        kinds = Counter(map(type, gc.get_objects()))
+        # Older TuneD itself keeps every plugin object.
+        return {
+            kind: count
+            for kind, count in kinds.items()
+            if str(kind.__module__).startswith("tuned_epyc") and "Plugin" not in kind.__name__
+        }
+
+    assert alive_after(1) == alive_after(3)
 
 
 def test_values_leak_to_no_other_profile(daemon, etc, host):

@@ -50,10 +50,8 @@ def draw(noise: PoolNoise, seconds: float, *, each: bool) -> Iterator[str]:
         by_remedy[source.cause.remedy, source.cause.is_avoidable].append(source)
     for (remedy, is_avoidable), sources in by_remedy.items():
         for source in sources:
-            where = pack(frozenset(source.by_cpu))
-            yield wrap(
-                f"{printable(source.cause.name)}, on CPUs {where}", f"{source.total:>8}  ", BOLD
-            )
+            where = f"CPU{'s' * (len(source.by_cpu) > 1)} {pack(frozenset(source.by_cpu))}"
+            yield wrap(f"{printable(source.cause.name)}, on {where}", f"{source.total:>8}  ", BOLD)
         lead, colour = ("fix: ", YELLOW) if is_avoidable else ("no fix: ", "")
         yield wrap(remedy, " " * 10 + lead, colour)
     if not each and len(noise.sources) > _MOST_SOURCES:
