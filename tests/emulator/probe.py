@@ -85,6 +85,11 @@ def slices():
     return {os.path.basename(f): cpus(read(f"{f}/cpuset.cpus.effective")) for f in folders}
 
 
+def pools():
+    """A pool with its own load balancer no longer counts among the CPUs of epyc.slice."""
+    return {name: own for name, own in slices().items() if name != "epyc.slice"}
+
+
 def partition():
     return read("/sys/fs/cgroup/epyc.slice/cpuset.cpus.partition")
 

@@ -112,7 +112,7 @@ def test_an_upgrade_from_0_2_0_moves_nothing(boot, release, tmp_path):
     server.activate("mine")
     worker = server.service("worker", Slice="epyc-b.slice")
     server.run(f"ip link set {E1000E_NIC} name lan; sleep 2")
-    with server.watching("pages", "slices", "partition", "system_cpus", "irqs"):
+    with server.watching("pages", "pools", "partition", "system_cpus", "irqs"):
         server.run(f"dpkg -i {server.upload(PACKAGE)}")
     assert server.cpus_of(worker) == [12, 13]
     server.run(f"{DROP_ALTNAME}; ip link set lan name {E1000E_NIC}")
