@@ -41,9 +41,8 @@ def thread_named(threads, name):
 def test_confine_keeps_everything_else_off_the_pools(server):
     assert confine(server) == ""
     server.verify()
-    state = server.state("threads", "kernel_threads", "slices", "irqs", "partition", "knobs")
-    assert state["slices"] == {
-        "epyc.slice": POOL_CPUS,
+    state = server.state("threads", "kernel_threads", "pools", "irqs", "partition", "knobs")
+    assert state["pools"] == {
         "epyc-feed.slice": FEED,
         "epyc-db.slice": DB,
         "epyc-isolated.slice": REST,
