@@ -86,14 +86,14 @@ def test_verify_names_what_broke_the_isolation(server):
     """)
     is_moved = server.attempt("taskset -pc 5 $(pgrep -x kswapd0)").status == 0
     assert is_moved or server.has_partitions
-    server.service("typo", Slice="epyc-fed.slice")
     errors = server.verify_errors()
     assert "unbound workqueues: wanted 0-3,8-11, actual 0-15" in errors
     assert "epyc-db.slice: wanted 4-5, actual 4-7" in errors
     assert ("kernel threads: wanted 0-3,8-11" in errors) == is_moved
-    assert "epyc-fed.slice is no pool" in errors
-    server.run("systemctl stop typo")
     server.profile("mine")
+    server.service("typo", Slice="epyc-fed.slice")
+    assert "epyc-fed.slice is no pool" in server.verify_errors()
+    server.run("systemctl stop typo")
     server.verify()
     server.run("systemctl set-property --runtime system.slice AllowedCPUs=0-15")
     if server.has_partitions:  # That makes it invalid, and the daemon makes it anew.
@@ -199,10 +199,13 @@ def test_it_holds_through_a_reload_and_cpu_hotplug(server):
     pooled = server.service("pooled", Slice="epyc-feed.slice")
     wanted = server.state("slices", "partition", "system_cpus")
     server.run("systemctl daemon-reload")
-    server.run("for cpu in 9 13 4 5; do echo 0 >/sys/devices/system/cpu/cpu$cpu/online; done")
+    server.run("for cpu in 9 13 4; do echo 0 >/sys/devices/system/cpu/cpu$cpu/online; done")
+    is_empty = server.attempt("echo 0 >/sys/devices/system/cpu/cpu5/online").status == 0
+    assert is_empty or server.release == "trixie"  # Its kernel keeps a balancer's last CPU.
     assert server.cpus_of(pooled) == [12, 14, 15]
     server.eventually("irqs", lambda irqs: is_spread(e1000e_queues(irqs), [12, 14, 15]))
-    assert "epyc-db.slice" in server.verify_errors()
+    if is_empty:
+        assert "all its CPUs are offline" in server.verify_errors()
     server.run("echo 1 >/sys/devices/system/cpu/cpu4/online")
     server.verify()
     server.run("for cpu in 9 13 5; do echo 1 >/sys/devices/system/cpu/cpu$cpu/online; done")

@@ -163,6 +163,12 @@ def test_work_may_span_pools_and_a_slice_may_own_them_all(server):
     assert server.run(f"tuned-epyc run --cpus 'pool:a pool:b' -- {show}").endswith("4-7,12-13")
     server.verify()
     server.run(f"tuned-epyc run --pool a -- {DEADLINE}")
+    server.child("epyc-latency", "[epyc_partition]\nisolation=confine\npool.a=4-7\npool.b=12-15")
+    server.activate("mine")
+    assert server.run(f"tuned-epyc run --cpus 'pool:a pool:b' -- {show}").endswith("4-7,12-15")
+    server.verify()
+    for pool in "ab":
+        server.run(f"tuned-epyc run --pool {pool} -- {DEADLINE}")
     quiet = "pool.a=4-7\npool.b=12-13\nquiet.a=on\nquiet.isolated=on"
     server.child("epyc-latency", f"[epyc_partition]\nisolation=confine\n{quiet}")
     server.activate("mine")

@@ -301,3 +301,19 @@ def test_a_new_service_gets_the_affinity_of_system_conf_on_any_kernel(make_host,
     assert "late.service has not got it" in failures(keeper)[0]
     keeper.keep_up()
     assert (host.affinity(200), host.affinity(201), failures(keeper)) == (DB, {0, 1}, [])
+
+
+def test_one_pool_stays_with_the_parent_so_that_work_can_start_there():
+    def members(lines):
+        planned = plan(pools("confine", lines), machines.epyc())
+        return {own.name for own in planned.of(Slice) if own.partition == "member"}
+
+    assert members("") == {"epyc.slice", "epyc-isolated.slice"}
+    assert members("pool.web=1,5-7,9,13-15") == {"epyc.slice", "epyc-web.slice"}
+    assert members("pool.web=1,5-7,9,13-15\nbalance.web=off") == {"epyc.slice", "epyc-db.slice"}
+
+
+def test_a_pool_without_an_online_cpu_fails_verify(host):
+    keeper = start(host, pools("confine", ""))
+    host.set_online(pack(ALL - DB))
+    assert any("all its CPUs are offline" in failure for failure in failures(keeper))

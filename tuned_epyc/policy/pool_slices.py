@@ -10,7 +10,7 @@ from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, union
 from tuned_epyc.policy import units, values
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
-from tuned_epyc.policy.plan import LEFTOVER_POOL
+from tuned_epyc.policy.plan import LEFTOVER_POOL, Layout
 from tuned_epyc.policy.settings import POOLS_SLICE, PoolService, Slice, pool_slice
 
 MEMORY = Option(
@@ -106,11 +106,17 @@ def _partition(draft: Draft, pool: str) -> str:
     layout = draft.layout
     if pool in layout.unbalanced:
         return "isolated"
-    # Slices that are no pool share the leftover CPUs, which a partition would not allow.
-    is_apart = pool != LEFTOVER_POOL or pool in layout.homes
-    return (
-        "root" if is_apart and layout.is_closed(pool) and draft.facts.has_partitions else "member"
-    )
+    is_apart = layout.is_closed(pool) and pool != _pool_left_to_parent(layout)
+    return "root" if is_apart and draft.facts.has_partitions else "member"
+
+
+def _pool_left_to_parent(layout: Layout) -> str | None:
+    """It has the balancer of epyc.slice to itself, where nothing could start without its CPUs.
+
+    The leftover pool comes first, since slices that are no pool share its CPUs.
+    """
+    held = [pool for pool in layout.pools if pool not in (*layout.homes, *layout.unbalanced)]
+    return max(held, key=lambda pool: (pool == LEFTOVER_POOL, pool), default=None)
 
 
 def _memory_nodes(draft: Draft, pool: str) -> CpuSet:

@@ -44,9 +44,12 @@ def check_slice(context: Context, setting: Slice, pools: Container[str]) -> Find
     )
     if asked != setting.cpus:
         return Finding.of(setting, False, pack(asked) or "all", "its AllowedCPUs= was changed")
+    if not setting.cpus & context.online:
+        return Finding.of(setting, False, pack(cpus) or "none", "all its CPUs are offline")
     state = cpuset_partition.state(host, setting.name)
-    is_due = setting.name != POOLS_SLICE and setting.cpus & context.online
-    if is_due and (state or "member") != cpuset_partition.kind_for(host, setting):
+    if setting.name != POOLS_SLICE and (state or "member") != cpuset_partition.kind_for(
+        host, setting
+    ):
         return Finding.of(setting, False, pack(cpus), f"its cpuset partition is {state}")
     if setting.name == POOLS_SLICE:
         # Where partitions have taken all its CPUs, the kernel gives it those of its parent.
