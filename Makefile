@@ -59,7 +59,7 @@ deb: source ## the Debian package, in dist/
 	@rm -rf $(BUILD)/deb && mkdir $(BUILD)/deb && tar -xf $(BUILD)/$(SOURCE).tar.gz -C $(BUILD)/deb
 	@cd $(BUILD)/deb/$(SOURCE) && cp -r packaging/debian . && \
 		{ PATH=/usr/bin:/bin dpkg-buildpackage -b -d -us -uc >../log 2>&1 || { cat ../log; false; }; }
-	cp $(BUILD)/deb/*.deb $(DIST)
+	@cp $(BUILD)/deb/*.deb $(DIST) && echo Built $(DIST)/tuned-epyc_$(VERSION)_all.deb
 
 wheel: source build/venv/ready ## the wheel, in dist/
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir $(DIST) $(BUILD)/$(SOURCE).tar.gz

@@ -116,7 +116,7 @@ def test_topology_as_json(host, command):
         ("run --cpus 0", 2, "write tuned-epyc run"),
         ("cpus l3:9", 2, "this machine has"),
         ("topology --machine /no/such/file", 2, "No such file or directory; give an lstopo"),
-        ("plan nothing", 2, "Cannot find profile 'nothing'"),
+        ("plan nothing", 2, "cannot load nothing: it is not in /"),
         ("plan balanced", 2, "has no epyc sections"),
         ("plan epyc-hpc --set epyc_ksm", 2, "write VAR=VALUE"),
         ("plan epyc-hpc --set epyc_kms=on", 2, "did you mean epyc_ksm?"),

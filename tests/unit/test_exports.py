@@ -49,6 +49,7 @@ def test_slurm_counts_siblings_together(command, milan):
         "NodeName=DEFAULT CPUs=256 Boards=1 SocketsPerBoard=2 CoresPerSocket=64 ThreadsPerCore=2"
     )
     assert command("export", "slurm", *milan) == f"{shape} RealMemory=513802\n"
+    assert "defines no node" in command("export", "slurm", *milan, "--json")
     planned = command("export", "slurm", *milan, *STEERED, "--set", "epyc_hugepages_per_node=4")
     assert planned == f"{shape} RealMemory=505774 CpuSpecList=0-15,128-143\n"
 

@@ -15,8 +15,9 @@ from tests.support.planning import start
 from tuned_epyc.cli.commands import run
 from tuned_epyc.machine import source
 from tuned_epyc.machine.cpuset import pack, parse, union
+from tuned_epyc.machine.model import RuntimeGpu
 from tuned_epyc.observe.doctor import exam
-from tuned_epyc.workloads import launchers, ranks
+from tuned_epyc.workloads import launchers, ranks, slurm
 
 GPU_MACHINES = (
     "trento-7a53-tioga.xml",
@@ -322,3 +323,14 @@ def test_doctor_reports_slow_links_and_acs(host, command, monkeypatch):
         "it runs at 2.5 GT/s, where card and slot can do 32"
     ]
     assert findings(0, current_link_width=8) == ["it has 8 of its 16 lanes"] * 2
+
+
+def test_slurm_gets_cores_that_a_job_can_have_beside_each_gpu():
+    machine = machines.epyc(1, 2, 2, 2, threads=1)
+    machine = machines.with_card(machine, AMD_GPU, 0, "0000:12:00.0")
+    gpu = RuntimeGpu(machine.gpus[0]._replace(cpus=parse("0-1")), "/dev/dri/renderD128")
+
+    def cores(work):
+        return slurm.gres(machine, parse(work), [gpu], None, "l3").values["gres"][0]["Cores"]
+
+    assert (cores("0-7"), cores("2-7")) == ("0-1", "0-3")

@@ -28,6 +28,10 @@ def machines_in(path: str) -> list[str]:
 
 
 def load(path: str, *, devices: bool = True) -> Machine:
+    if machines_in(path) != [path]:
+        raise InputError(
+            f"{quote(path)} is a directory of machines, which only plan takes; name one"
+        )
     try:
         if os.path.isdir(path):
             return (read_machine if devices else sysfs.read_topology)(Tree(path))

@@ -74,8 +74,10 @@ def _load(names: str, folders: Sequence[str], variables: Variables) -> LoadedPro
         return internals.load_profile(names.split(), folders, variables)
     except TunedException as error:
         why = " ".join(map(str, error.args))
-        hint = " Check its name, or add --profile-dir." if "Cannot find profile" in why else ""
-        raise InputError(f"cannot load {names}: {why}{hint}") from None
+        if missing := re.search("Cannot find profile '(.*?)'", why):
+            what = "it" if missing[1] == names else f"it needs {missing[1]}, which"
+            why = f"{what} is not in {', '.join(folders)}; check the name, or add --profile-dir"
+        raise InputError(f"cannot load {names}: {why}") from None
     except Exception as error:  # noqa: BLE001 - TuneD lets its parsers' errors through.
         raise InputError(f"cannot load {names}: {error}") from None
 

@@ -35,7 +35,7 @@ def daemon_package() -> Path:
             return Path(answer.stdout.strip()).parent
     raise HostError(
         "TuneD is not installed; install your distribution's tuned package, which starts it. "
-        "Only to plan, unpack that package and put it on PYTHONPATH"
+        "To plan without it, see 'Planning on a laptop' in docs/installing.md"
     )
 
 

@@ -257,7 +257,7 @@ def _has(machine: Machine, roles: Roles | None, term: _Term) -> str:
         return ONLY_IN_HWLOC
     if term.kind == "os":
         names = sorted({name for device in machine.devices for name in device.names})
-        return f"this machine has {some(names, 24)}"
+        return f"this machine has {some(names, 24) if names else 'no named device'}"
     if term.kind == "pci":
         return f"this machine has {some((d.address for d in machine.devices if d.names), 24)}"
     ranges = {

@@ -50,7 +50,7 @@ def place(
         [union(domain.cpus for domain in die) for die in zen.dies(machine)],
         [domain.cpus for domain in machine.domains],
     )
-    whole = _Part(cores, [_Gpu(gpu, _home(machine, gpu, cpus)) for gpu in gpus])
+    whole = _Part(cores, [_Gpu(gpu, nearest_cpus(machine, gpu, cpus)) for gpu in gpus])
     parts = _divide(whole, count, [*map(index_by_cpu, levels)])
     ranks = [Rank(union(part.cores), tuple(gpu.device for gpu in part.gpus)) for part in parts]
     if count <= len(gpus):
@@ -81,7 +81,7 @@ def _end_sharing(ranks: list[Rank]) -> None:
         taken.update(gpu.address for gpu in ranks[number].gpus)
 
 
-def _home(machine: Machine, gpu: Device, cpus: CpuSet) -> CpuSet:
+def nearest_cpus(machine: Machine, gpu: Device, cpus: CpuSet) -> CpuSet:
     if local := machine.local_cpus(gpu) & cpus:
         return local
     if gpu.node is None:

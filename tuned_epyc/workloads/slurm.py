@@ -10,6 +10,7 @@ from tuned_epyc.machine.cpuset import CpuSet, pack, union
 from tuned_epyc.machine.model import Machine, RuntimeGpu
 from tuned_epyc.policy import selectors
 from tuned_epyc.workloads.exports import Export
+from tuned_epyc.workloads.ranks import nearest_cpus
 
 # Slurm drains a node with less memory than its line says, and each kernel leaves another amount.
 _MARGIN_PERCENT, _LEAST_MARGIN = 2, 128 << 20
@@ -48,13 +49,17 @@ def node(machine: Machine, work: CpuSet, name: str, socket: str, memory: int, gp
     return Export({**values, **cluster}, "\n".join(lines))
 
 
-def gres(machine: Machine, gpus: Sequence[RuntimeGpu], name: str | None, socket: str) -> Export:
+def gres(
+    machine: Machine, work: CpuSet, gpus: Sequence[RuntimeGpu], name: str | None, socket: str
+) -> Export:
     """Slurm wants the files in their order, and refuses Cores= that are not whole sockets."""
     if not gpus:
         raise FitError("this machine has no GPU, so it needs no gres.conf")
     sockets, entries = _sockets(machine, socket), []
     for gpu in sorted(gpus, key=lambda gpu: (len(gpu.file), gpu.file)):
-        near = union(cpus for cpus in sockets if cpus & machine.local_cpus(gpu.device))
+        # Its own L3 may be all housekeeping, of which no job gets a core.
+        local = machine.local_cpus(gpu.device) | nearest_cpus(machine, gpu.device, work)
+        near = union(cpus for cpus in sockets if cpus & local)
         cores = frozenset(index for index, core in enumerate(machine.cores) if core <= near)
         host = {"NodeName": name} if name else {}
         entries.append({**host, "Name": "gpu", "File": gpu.file, "Cores": pack(cores)})

@@ -84,10 +84,16 @@ def _for_slurm(arguments: Namespace, machine: Machine, plan: Plan | None, work: 
         name = parse_flag("--name", arguments.name, slurm.node_name)
     socket, gpus = arguments.socket or "package", _gpus(arguments, machine)
     if arguments.tool == "gres":
-        return slurm.gres(machine, gpus, name, socket)
+        is_guess = arguments.machine and not os.path.isdir(arguments.machine)
+        advice = "an lstopo file may lack the numbers of the device files; check File= on the node"
+        return slurm.gres(machine, work, gpus, name, socket)._replace(
+            advice=advice if is_guess else ""
+        )
     reserved = sum(hugepages.reserved(machine, plan if arguments.profile else None).values())
     memory = sum(node.memory or 0 for node in machine.nodes) - reserved
-    return slurm.node(machine, work, name or "DEFAULT", socket, memory, len(gpus))
+    advice = "" if name else "NodeName=DEFAULT defines no node; give its name with --name"
+    line = slurm.node(machine, work, name or "DEFAULT", socket, memory, len(gpus))
+    return line._replace(advice=advice)
 
 
 def _rank_map(arguments: Namespace, machine: Machine, work: CpuSet) -> Export:
@@ -113,7 +119,7 @@ def _rank_map(arguments: Namespace, machine: Machine, work: CpuSet) -> Export:
                 str(number),
                 pack(rank.cpus),
                 pack(nodes),
-                ",".join(gpus) or "-",
+                ",".join(f"gpu:{machine.gpus.index(gpu)}" for gpu in rank.gpus) or "-",
                 ",".join(names) or "-",
             )
         )

@@ -36,7 +36,7 @@ def draw(rows: Sequence[Row]) -> str:
     short = [os.path.basename(row.path.rstrip("/")) for row in rows]
     names = [*map(printable, short if len({*short}) == len(short) else (row.path for row in rows))]
     cells: list[Sequence[str]] = [
-        ("MACHINE", "NODES", "CPUS", "HOUSEKEEPING", "POOLS", "HUGEPAGES", "RESULT")
+        ("MACHINE", "NODES", "CPUS", "HOUSEKEEPING", "CPUS OF POOLS", "HUGEPAGES", "RESULT")
     ]
     for name, row in zip(names, rows):
         result = counted(len(row.problems), "problem") if row.problems else "ok"

@@ -207,7 +207,7 @@ class ServiceDriver(Driver[PoolService]):
         if not outside:
             cause = f"it waits for a restart to have its memory bound; {step}"
             return Finding(setting, State.RESTART, "the pool's CPUs", cause)
-        cause = f"it waits for a restart to enter the pool; {step}"
+        cause = f"it waits for a restart to enter the pool; {step} when it suits you"
         if setting.name in self._pinned:
             cause += ", without a CPUAffinity= outside the pool"
         return Finding(setting, State.RESTART, f"CPUs {pack(union(outside.values()))}", cause)
