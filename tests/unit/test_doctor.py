@@ -145,3 +145,16 @@ def test_libvirt_needs_a_mount_for_each_page_size(host, examine, etc, mounted, f
     mounts = f"hugetlbfs /dev/hugepages hugetlbfs rw,relatime,pagesize={mounted} 0 0"
     host.put({"/proc/mounts": mounts, "/etc/libvirt/qemu/db.xml": "<domain/>"})
     assert examine(host) == found
+
+
+def test_a_vm_pinned_into_an_unbalanced_pool(make_host, small_machine, examine, child):
+    host = make_host(small_machine, "6.12")
+    host.put({"/etc/libvirt/qemu/db.xml": DOMAIN.replace("0-3,^2", "7")})
+    for balance, is_found in (("on", False), ("off", True)):
+        child(f"[epyc_partition]\npool.a=l3:3\nbalance.a={balance}", "epyc-latency")
+        assert ("libvirt-confined" in examine(host, "mine")) == is_found
+
+
+def test_a_wrong_line_of_the_profile(host, examine, child):
+    child("[epyc_partition]\nunit.db=db", "epyc-latency")
+    assert "problem" in examine(host, "mine")

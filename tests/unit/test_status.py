@@ -181,3 +181,18 @@ def test_the_impact_of_a_growing_pool(host, daemon, child, command):
         "moves unit batch.service: from CPUs 3,6-7,11,14-15 to 6-7,14-15",
         "overlap VM web: is pinned to CPUs 3, which pool:db would take",
     ]
+
+
+def test_an_emulator_on_housekeeping_is_no_overlap(host, command):
+    domain = DOMAIN.format("web", "7").replace("</cputune>", "<emulatorpin cpuset='0'/></cputune>")
+    host.put({"/etc/libvirt/qemu/web.xml": domain})
+    assert "emulatorpin" in domain and impact(command, "epyc-virtual-host") == []
+
+
+def test_evict_beside_an_unbalanced_pool_moves_work_to_housekeeping(
+    make_host, small_machine, child, command
+):
+    host = make_host(small_machine, "6.12")
+    host.add_thread(300, "web", host.cpus_online, "/system.slice/web.service")
+    child("[epyc_partition]\nisolation=evict\npool.a=l3:3\nbalance.a=off", "epyc-latency")
+    assert "moves unit web.service: from CPUs 0-15 to 0-1,4-5,8-9,12-13" in impact(command, "mine")

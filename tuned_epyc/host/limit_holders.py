@@ -32,7 +32,7 @@ def start(host: Host, systemd: Systemd, folders: Mapping[str, str]) -> None:
         name = f"{parent.removesuffix('.slice')}-{_suffix(unit)}"
         if parent.endswith(".slice") and name not in present:
             properties = [
-                ("Description", Variant("s", f"Keeps the limits of {unit} until it restarts")),
+                ("Description", Variant("s", f"Keeps the limits of {unit}")),
                 ("PartOf", Variant("as", [unit])),
                 *_requests(host, folder),
             ]

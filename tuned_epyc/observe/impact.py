@@ -14,7 +14,7 @@ from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.observe import usage
 from tuned_epyc.observe.usage import Workload
-from tuned_epyc.policy.plan import LEFTOVER_POOL, Plan, pool_role
+from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Plan, pool_role
 from tuned_epyc.policy.settings import (
     POOLS_SLICE,
     Eviction,
@@ -89,6 +89,8 @@ class Survey:
             yield from self._evicted(workload, before)
             return
         after = new if before == old else before & new or new
+        if after == self._limit(self._planned, "") and cgroups.POOLS not in workload.folder:
+            after = next((eviction.cpus for eviction in self._planned.of(Eviction)), after)
         detail = f"from CPUs {pack(before)} to {pack(after)}"
         yield Impact("moves", workload.kind, workload.name, detail)
         for group in workload.groups:
@@ -151,7 +153,8 @@ class Survey:
                 detail = f"would no longer start: it is pinned to CPUs {pack(pinned)}"
                 yield Impact("fails", "VM", claim.name, f"{detail} in {claim.slice}")
             for role, cpus in after.items():
-                shared = (cpus - before.get(role, NO_CPUS)) & pinned
+                own = claim.cpus if role == HOUSEKEEPING_ROLE else pinned  # Its emulator may share.
+                shared = (cpus - before.get(role, NO_CPUS)) & own
                 if shared and role != pool_role(LEFTOVER_POOL):
                     detail = f"is pinned to CPUs {pack(shared)}, which {role} would take"
                     yield Impact("overlap", "VM", claim.name, detail)

@@ -16,6 +16,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.machine import source
 from tuned_epyc.observe.impact import Survey
 from tuned_epyc.policy.plan import NO_PLAN, Plan
+from tuned_epyc.policy.settings import Hugepages
 
 
 def main(arguments: Namespace) -> int:
@@ -67,7 +68,9 @@ def _plan_one(arguments: Namespace) -> int:
     if not arguments.machine:
         findings = reconciler.check(Host(), planned.settings)
         active, keys = inputs.active_plan() or NO_PLAN, {s.key for s in planned.settings}
-        dropped = [setting.label for setting in active.settings if setting.key not in keys]
+        # Work may depend on the pages, so they must not be cut from a long list.
+        settings = sorted(active.settings, key=lambda setting: not isinstance(setting, Hugepages))
+        dropped = [setting.label for setting in settings if setting.key not in keys]
         impacts = Survey(Host(), machine, active, planned).impacts()
     if arguments.json:
         impact = None if impacts is None else [impact._asdict() for impact in impacts]

@@ -24,7 +24,7 @@ def print_changes(
     for group in _grouped(findings, None if each else _by_device):
         print(_change(group))
     if restored:
-        print(wrap(some(restored), _lead("restore"), YELLOW))
+        print(wrap(some(restored, len(restored) if each else 8), _lead("restore"), YELLOW))
     _print_remarks(plan)
 
 
@@ -118,6 +118,8 @@ def _change(group: Sequence[Finding]) -> str:
         return wrap(f"{_summary(group)} ({first.setting.reason})", _lead("keep"), GREEN)
     before = some(dict.fromkeys(finding.actual for finding in group), 3).replace(", ", " / ")
     change = f"{before} -> {_wanted(group)}" if first.actual else _wanted(group)
+    if before == _wanted(group) and first.cause:
+        change = f"{before} anew, since {first.cause}"
     return wrap(f"{_label(group)}: {change} ({first.setting.reason})", _lead("set"), YELLOW)
 
 

@@ -38,6 +38,16 @@ def _wants(plan: Plan) -> set[tuple[str, str]]:
     return problems | {(setting.label, setting.wanted) for setting in plan.settings}
 
 
+def problems(exam: Exam) -> Iterator[Advice]:
+    if exam.plan and exam.plan.problems:
+        yield Advice(
+            "problem",
+            "a part of the profile is not applied, so verify fails",
+            some(exam.plan.problems, 2),
+            f"fix it, and run tuned-adm profile {exam.plan.profile}",
+        )
+
+
 def drift(exam: Exam) -> Iterator[Advice]:
     findings = reconciler.check(exam.host, exam.plan.settings) if exam.plan else []
     if exam.plan and (drifted := [f.setting.label for f in findings if f.state is State.DRIFT]):
@@ -62,8 +72,8 @@ def stray_slices(exam: Exam) -> Iterator[Advice]:
         yield Advice(
             "stray-slice",
             "services outside any pool run on the CPUs of the pools",
-            f"{some(names)} is no pool; there are {some(pools[1:])}",
-            "fix those services' Slice=, and restart them",
+            f"they run in {some(names)}, but the pools are {some(pools[1:])}",
+            "restart them if their pool was removed, or else fix their Slice= first",
         )
 
 
@@ -73,4 +83,4 @@ def changed_tuned(exam: Exam) -> Iterator[Advice]:
         yield Advice("tuned-changed", summary, loss, "update tuned-epyc, or use an older TuneD")
 
 
-CHECKS = (changed_tuned, unapplied, drift, stray_slices)
+CHECKS = (changed_tuned, unapplied, problems, drift, stray_slices)

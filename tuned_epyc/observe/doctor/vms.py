@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tuned_epyc.errors import some
 from tuned_epyc.host import libvirt
 from tuned_epyc.host.systemd import Systemd
-from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.machine.cpuset import pack, union
 from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.policy import values
 from tuned_epyc.policy.settings import Confinement, Hugepages, Slice
@@ -21,6 +21,7 @@ def pins(exam: Exam) -> Iterator[Advice]:
     if not (layout := exam.isolating_layout):
         return
     slices = exam.plan.of(Slice) if exam.plan else []
+    closed = union(map(layout.owned_by, filter(layout.is_closed, layout.pools)))
     for claim in {(c.name, c.cpus, c.slice): c for c in libvirt.claims(exam.host)}.values():
         if shared := claim.cpus & layout.housekeeping:
             yield Advice(
@@ -30,8 +31,7 @@ def pins(exam: Exam) -> Iterator[Advice]:
                 _PLACE_ANEW,
             )
         if (
-            layout.isolation == "confine"
-            and claim.cpus & layout.pool_cpus
+            claim.cpus & closed
             and not claim.slice.startswith("epyc")
             and not any(claim.slice == s.name and claim.cpus <= s.cpus for s in slices)
         ):

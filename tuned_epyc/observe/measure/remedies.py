@@ -36,6 +36,7 @@ _KNOWN = {
     "do_sync_core": ("patching of kernel code", "add an empty [rtentsk] section to the profile"),
     "aperfmperf*": ("a read of its frequency", "stop the monitor that reads /proc/cpuinfo"),
     "mbm_handle_overflow": ("resctrl's counters", "remove the epyc_cache sections"),
+    "sched_cfs_*_timer": ("CPU quota", "remove the CPUQuota= of this pool and its services"),
     "psi_*": ("pressure accounting", _BOOT),
     "process_timeout": ("sleeps of kernel threads", _BOOT),
     "hrtimer_wakeup": ("a task's own sleep", _OWN),
@@ -85,7 +86,7 @@ class Remedies:
         if way == _BOOT and not self._is_tickless:
             return Cause(kind, name, self._boot)
         if way == _OWN:
-            return Cause(kind, name, "the work on these CPUs asks for it", False)
+            return Cause(kind, name, "work that runs or ran on these CPUs asked for it", False)
         if way in (_QUIET, _BOOT, _NONE):
             return Cause(kind, name, "no setting stops it", False)
         return Cause(kind, name, way)
