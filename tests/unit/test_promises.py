@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.kernel import CGROUPS
 from tests.support.machines import G
+from tuned_epyc.host.system import Variant
 from tuned_epyc.machine import memory
 
 FULL = "[variables]\nepyc_isolation=confine\nepyc_hugepages_per_node=2\n[epyc_partition]\npool.db=1 core"
@@ -100,7 +101,9 @@ def test_irqbalance_comes_back_as_it_was(host, daemon, state):
 
 
 def test_an_administrators_allowed_cpus_still_narrow_and_come_back(host, daemon, child):
-    host.systemd.call("SetUnitProperties", "system.slice", True, [("AllowedCPUs", b"\x3f")])
+    host.systemd.call(
+        "SetUnitProperties", "system.slice", True, [("AllowedCPUs", Variant("ay", b"\x3f"))]
+    )
     before = host.state()
     child(FULL, "epyc-virtual-host")
     daemon.switch("mine")
