@@ -172,7 +172,8 @@ def test_a_boot_with_the_arguments_of_epyc_boot(server):
     amount = "4" if server.release == "bullseye" else "0:2,1:2"
     assert arguments == (
         "nohz_full=4-7,12-15 rcu_nocbs=4-7,12-15 isolcpus=managed_irq,4-7,12-15 "
-        f"hugepagesz=1G hugepages={amount}"
+        f"hugepagesz=1G hugepages={amount} irqaffinity=0-3,8-11 skew_tick=1 tsc=nowatchdog "
+        "rcupdate.rcu_normal_after_boot=1 rcutree.nohz_full_patience_delay=1000"
     )
     server.cold_boot(f"{arguments} threadirqs")
     server.verify()
