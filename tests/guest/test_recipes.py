@@ -63,7 +63,8 @@ def test_a_dpdk_poller(programs):
     )
 
     def placed():
-        threads = server.get("threads").items()
+        # DPDK 20 does not name its helper threads, which it pins to the rest of housekeeping.
+        threads = (pair for pair in server.get("threads").items() if pair[1] != HOUSEKEEPING[1:])
         return sorted(
             on for name, on in threads if re.match("dpdk-(testpmd|worker)|(lcore|rte)-worker", name)
         )
