@@ -137,8 +137,7 @@ def test_units_under_confine_wait_for_a_restart_and_may_use_deadline(server):
         assert [*map(server.cpus_of, (*work, 1))] == [DB, DB, FEED, BOXES, HOUSEKEEPING]
         if server.has_partitions:
             assert server.get("partitions") == {
-                # No CPU is left over, so db has the balancer of epyc.slice.
-                **dict.fromkeys(["epyc.slice", "machine.slice"], "root"),
+                **dict.fromkeys(["epyc.slice", "epyc-db.slice", "machine.slice"], "root"),
                 "epyc-feed.slice": "isolated",
             }
             server.run(f"tuned-epyc run --pool db -- {DEADLINE}")

@@ -311,6 +311,7 @@ def test_one_pool_stays_with_the_parent_so_that_work_can_start_there():
     assert members("") == {"epyc.slice", "epyc-isolated.slice"}
     assert members("pool.web=1,5-7,9,13-15") == {"epyc.slice", "epyc-web.slice"}
     assert members("pool.web=1,5-7,9,13-15\nbalance.web=off") == {"epyc.slice", "epyc-db.slice"}
+    assert members("pool.web=1,5-7,9,13-15\nthreads.db=1") == {"epyc.slice"}
 
 
 def test_a_pool_without_an_online_cpu_fails_verify(host):

@@ -113,10 +113,13 @@ def _partition(draft: Draft, pool: str) -> str:
 def _pool_left_to_parent(layout: Layout) -> str | None:
     """It has the balancer of epyc.slice to itself, where nothing could start without its CPUs.
 
-    The leftover pool comes first, since slices that are no pool share its CPUs.
+    Slices that are no pool share the leftover pool's CPUs, so that one always stays. Unused
+    siblings stay too, and would spoil the balancer of any other.
     """
     held = [pool for pool in layout.pools if pool not in (*layout.homes, *layout.unbalanced)]
-    return max(held, key=lambda pool: (pool == LEFTOVER_POOL, pool), default=None)
+    if LEFTOVER_POOL in held:
+        return LEFTOVER_POOL
+    return None if any(layout.unused.values()) else max(held, default=None)
 
 
 def _memory_nodes(draft: Draft, pool: str) -> CpuSet:
