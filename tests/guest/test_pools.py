@@ -146,8 +146,10 @@ def test_units_under_confine_wait_for_a_restart_and_may_use_deadline(server):
     assert_placed()
     server.run("systemctl restart tuned")
     assert_placed()
+    server.run("sleep 5")  # Linux 6.12 can panic in the timer of a deadline thread that just ended.
     cycle_cpus(server, "6 12 13 15")
     assert_placed()
+    server.run("sleep 5")
     server.off()
     assert [*map(server.cpus_of, (*work, 1))] == [ALL] * 5
     server.run("systemctl restart pg@main")
