@@ -34,10 +34,6 @@ class FakeSystemd:
     def get(self, path, name):
         self._be_there()
         unit = re.sub("_(..)", lambda match: chr(int(match[1], 16)), os.path.basename(path))
-        if name == "Job":
-            return [1, path] if unit in self.jobs else [0, "/"]
-        if name == "JobType":
-            return self.jobs[unit]
         own = self.units.get(unit, {})
         if name in (*LIMITS, "CPUAffinity"):
             return [*to_bytes(parse(own.get(name, "")))]
@@ -55,6 +51,10 @@ class FakeSystemd:
         if method == "ListUnitsByPatterns":
             names = (u for u in self.units if any(fnmatchcase(u, p) for p in arguments[1]))
             return [(name, "", "loaded") for name in names]
+        if method == "ListUnitsByNames":
+            [unit] = arguments[0]
+            state = {**self.irqbalance, **self.units.get(unit, {})}["ActiveState"]
+            return [(unit, "", "loaded", state, "", "", "", 0, self.jobs.get(unit, ""), "/")]
         self._host.record("systemd", method, *arguments[:1])
         if method == "Reload":
             for unit in (unit for unit in self.units if unit.endswith(".service")):

@@ -4,7 +4,7 @@ import errno
 import shutil
 import socket
 import threading
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -70,6 +70,27 @@ def test_a_stop_that_overtakes_a_restart(host, daemon, finish, before, is_late):
     else:
         host.systemd.jobs["tuned.service"] = "stop"
         hooks.after_stop(host)
+    assert host.state() == before
+
+
+@pytest.mark.parametrize("calls_before", range(4))
+def test_a_stop_may_replace_the_restart_between_any_two_calls(
+    host, daemon, finish, before, calls_before
+):
+    jobs, calls = host.systemd.jobs, []
+    jobs["tuned.service"] = "restart"
+    daemon.stop()
+
+    def replace_job():
+        if len(calls) == calls_before:
+            jobs["tuned.service"] = "stop"
+        calls.append(None)
+
+    with patch.object(host.systemd, "_be_there", replace_job):
+        hooks.after_stop(host)
+    jobs.clear()
+    if FINISHER in host.systemd.started:
+        assert finish("inactive")
     assert host.state() == before
 
 

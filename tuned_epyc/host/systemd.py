@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.system import SECONDS, SYSTEMD, Host
@@ -22,6 +22,11 @@ _POLL_SECONDS = 0.005
 def kind_of(unit: str) -> str:
     """Names a unit's section in its file, which is also its interface on the bus."""
     return unit.rpartition(".")[2].title()
+
+
+class Activity(NamedTuple):
+    state: str
+    job: str  # The type of the job that waits or runs, if there is one.
 
 
 class Systemd:
@@ -50,14 +55,10 @@ class Systemd:
         units = self.call("ListUnitsByPatterns", "asas", [], [*patterns]) if patterns else []
         return {str(name) for name, _, state, *_ in units if state == "loaded"}
 
-    def job(self, unit: str) -> str:
-        """Gives the path of the job that is waiting or running for a unit, if any."""
-        number, path = self.get(unit, "Job")
-        return str(path) if number else ""
-
-    def job_type(self, unit: str) -> str:
-        job = self.job(unit) if self.is_running else ""
-        return str(self._get(job, "Job", "JobType")) if job else ""
+    def activity(self, unit: str) -> Activity:
+        """It is one call, since another job can take the place of this one at any moment."""
+        [(_, _, _, state, _, _, _, _, job, _)] = self.call("ListUnitsByNames", "as", [unit])
+        return Activity(str(state), str(job))
 
     def ask_to_start(self, *units: str) -> None:
         self._ask("StartUnit", units)
@@ -83,11 +84,11 @@ class Systemd:
         asked, self._asked = self._asked, {}
         deadline = time.monotonic() + SECONDS
         for unit, method in asked.items():
-            while self.job(unit):
+            while (activity := self.activity(unit)).job:
                 if time.monotonic() > deadline:
                     raise HostError(f"systemd is still busy with {unit}; see systemctl list-jobs")
                 time.sleep(_POLL_SECONDS)
-            if method == "StartUnit" and self.get(unit, "ActiveState") == "failed":
+            if method == "StartUnit" and activity.state == "failed":
                 raise HostError(f"{unit} failed to start; see systemctl status {unit}")
 
     def call(self, method: str, signature: str, *arguments: object) -> Any:

@@ -32,7 +32,7 @@ def before_start(host: Host) -> None:
 
 def after_stop(host: Host) -> None:
     """Without a job it was a crash, and the next start takes the tuning over."""
-    job = Systemd(host).job_type(TUNED_UNIT)
+    job = Systemd(host).activity(TUNED_UNIT).job
     if job == "stop":
         _end_with_tuned(host)
     elif job:
@@ -57,8 +57,9 @@ def finish(host: Host) -> None:
 
 
 def _is_settled(host: Host) -> bool:
-    systemd = Systemd(host)
-    state = "busy" if systemd.job(TUNED_UNIT) else systemd.get(TUNED_UNIT, "ActiveState")
+    state, job = Systemd(host).activity(TUNED_UNIT)
+    if job:
+        return False
     if state == "inactive":
         return not _end_with_tuned(host)
     if state != "active":

@@ -42,7 +42,9 @@ def handover(host: Host, profile: str, rollback: bool | int) -> Handover:
         and systemd.is_shutting_down()
     ):
         return KEEP_ALL
-    if internals.is_reloading() or systemd.job_type(TUNED_UNIT) == "restart":
+    if internals.is_reloading() or (
+        systemd.is_running and systemd.activity(TUNED_UNIT).job == "restart"
+    ):
         return handover_to(locate.saved_profile(), profile)
     return Handover()
 

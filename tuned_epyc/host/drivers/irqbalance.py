@@ -15,6 +15,7 @@ from tuned_epyc.machine.tree import Tree
 from tuned_epyc.policy.settings import SuspendedIrqbalance
 
 UNIT = "irqbalance.service"
+_STOPPED = ("inactive", "failed")
 _MASK = f"{RUNTIME_UNITS}/{UNIT}"
 
 
@@ -37,8 +38,8 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
         return []
 
     def _suspend(self, setting: SuspendedIrqbalance) -> None:
-        # During a boot its start may still be waiting.
-        running = self._is_active() or bool(self.context.systemd.job(UNIT))
+        state, job = self.context.systemd.activity(UNIT)
+        running = state not in _STOPPED or bool(job)  # During a boot its start may still wait.
         before = self.originals.get(setting.key, {"running": False})
         self.journal.replace({setting.key: {**before, "running": running or before["running"]}})
         if running:
@@ -63,11 +64,8 @@ class IrqbalanceDriver(Driver[SuspendedIrqbalance]):
 
     def check(self, setting: SuspendedIrqbalance) -> Finding:
         if self.context.systemd.is_running:
-            running, cause = self._is_active(), ""
+            running, cause = self.context.systemd.activity(UNIT).state not in _STOPPED, ""
         else:
             running = bool(tasks.processes_named(self.host, "irqbalance"))
             cause = "without systemd it must be stopped by hand"
         return Finding.of(setting, not running, "running" if running else "suspended", cause)
-
-    def _is_active(self) -> bool:
-        return self.context.systemd.get(UNIT, "ActiveState") not in ("inactive", "failed")
