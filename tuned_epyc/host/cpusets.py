@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Collection
 
@@ -31,9 +32,8 @@ def write(host: Host, unit: str, limit: Limit) -> None:
     """The kernel does not empty a cpuset that is in use, so no limit is written as everything."""
     for kind, numbers in (("cpus", limit.cpus), ("mems", limit.nodes)):
         path = f"{folder_of(unit)}/cpuset.{kind}"
-        with contextlib.suppress(FileNotFoundError):
-            if numbers is not None and host.cpus(path) != numbers:
-                host.write(path, pack(numbers) or host.get(_EVERYTHING[kind]))
+        if numbers is not None and host.cpus(path) != numbers:
+            _write_unless_gone(host, path, pack(numbers) or host.get(_EVERYTHING[kind]))
 
 
 def clear(host: Host, units: Collection[str]) -> None:
@@ -74,5 +74,13 @@ def _is_set(host: Host, folder: str) -> bool:
 
 
 def _switch(host: Host, folder: str, word: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        host.write(f"{folder}/cgroup.subtree_control", word)
+    _write_unless_gone(host, f"{folder}/cgroup.subtree_control", word)
+
+
+def _write_unless_gone(host: Host, path: str, value: str) -> None:
+    """systemd removes cgroups and controllers beside us. A file that goes while open is ENODEV."""
+    try:
+        host.write(path, value)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise
