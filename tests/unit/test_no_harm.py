@@ -1,5 +1,7 @@
 """No profile costs anyone a CPU or a pin, reloads systemd, or leaves anything behind."""
 
+import errno
+
 import pytest
 
 from tests.support import machines
@@ -215,3 +217,21 @@ def test_irqbalance_that_was_started_meanwhile_runs_afterwards(host):
     keeper.keep_up()
     reconciler.restore(host)
     assert host.systemd.irqbalance["ActiveState"] == "active"
+
+
+def test_a_cpuset_may_go_while_it_is_written(host):
+    """systemd turns the controller off once the last limit is lifted, at a moment of its own."""
+    before = host.state()
+    start(host, CONFINE).stop()
+    host.denied, host.denial = (f"{CGROUPS}/epyc.slice/epyc-isolated.slice/cpuset.",), errno.ENODEV
+    assert reconciler.restore(host) == [] and host.state() == before
+
+
+def test_what_a_switch_cannot_restore_fails_verify_until_it_is_restored(host):
+    start(host, CONFINE).stop()
+    host.denied = (CGROUPS,)
+    keeper = start(host, "[epyc_partition]\nisolation=none")
+    assert "cannot undo the slices" in str(failures(keeper))
+    host.denied = ()
+    keeper.keep_up()
+    assert failures(keeper) == [] and not host.exists(f"{CGROUPS}/epyc.slice")

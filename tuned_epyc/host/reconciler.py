@@ -28,7 +28,7 @@ from tuned_epyc.host.drivers.slices import SliceDriver
 from tuned_epyc.host.journal import locked
 from tuned_epyc.host.system import APPLIED_PLAN, Host
 from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
-from tuned_epyc.policy.plan import Plan, Remark
+from tuned_epyc.policy.plan import Plan, Problem, Remark
 from tuned_epyc.policy.settings import Confinement, Setting, Slice
 
 # They apply in this order, and release in reverse. irqbalance stops before IRQs move. Kernel
@@ -71,7 +71,8 @@ def converge(
 ) -> Outcome:
     """Restores what the plan no longer wants, and writes what is new or was disturbed.
 
-    The caller holds the journal's lock.
+    What cannot be restored is a failure of the plan, and stays pending. The caller holds the
+    journal's lock.
     """
     if plan.layout != previous.layout:
         pending |= Pending(Cause.CPU_HOTPLUG)
@@ -81,13 +82,16 @@ def converge(
     amended: dict[str, Setting] = {}
     for driver in reversed(drivers):
         driver.release(_own(driver, plan.settings))
+    unrestored = [Problem(section, HostError.code, message) for section, message in context.notes]
+    context.notes.clear()
     for driver in drivers:
         own = _own(driver, plan.settings)
         due = [s for s in own if s.is_disturbed(pending) or s.differs_from(before.get(s.key))]
         settings = own if due and driver.needs_all_settings else due
         amended.update({setting.key: setting for setting in driver.apply(settings)})
     plan = replace(plan, settings=tuple(amended.get(s.key, s) for s in plan.settings))
-    return Outcome(plan, context.notes, Pending(keys=frozenset(context.unfinished)))
+    left = Pending(Cause.RECHECK if unrestored else Cause.NONE, keys=frozenset(context.unfinished))
+    return Outcome(plan.with_failures(*plan.failures, *unrestored), context.notes, left)
 
 
 def converge_slices(host: Host, plan: Plan) -> None:
