@@ -228,6 +228,10 @@ def test_a_service_keeps_its_own_limits_on_the_way_in_and_out(server):
     holders = "systemctl list-units --plain --no-legend '*epyclimits*'"
     server.activate("mine")
     assert_limited()
+    server.run("systemctl stop 'system-epyclimits*'")
+    assert "keeps its own limits" in server.verify_errors()
+    server.activate("mine")
+    assert_limited()
     server.off()
     assert_limited()
     assert server.run(holders) == ""

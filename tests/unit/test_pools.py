@@ -90,6 +90,14 @@ def test_limits_are_held_while_a_service_is_not_in_the_slice_that_it_names(host)
     assert [*holders()] == ["epyc-db"]
 
 
+def test_a_holder_that_was_stopped_fails_verify_until_the_next_apply(host):
+    keeper = start(host, pools("steer"))
+    [holder] = [name for name in host.systemd.units if "limits" in name]
+    del host.systemd.units[holder]
+    assert f"{holder} keeps its own limits" in str(failures(keeper))
+    assert failures(start(host, pools("steer"))) == []
+
+
 def test_a_service_that_tuned_waits_for_does_not_wait_for_tuned(host):
     host.systemd.units["db.service"]["Before"] = ["network.target"]
     host.systemd.units["network.target"] = {"Before": ["tuned.service"]}

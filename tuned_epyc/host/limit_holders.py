@@ -26,17 +26,25 @@ _ASKING_FOR = {
 
 def start(host: Host, systemd: Systemd, folders: Mapping[str, str]) -> None:
     """folders has the cgroup of each such service. A stop of the service ends its holder too."""
+    for unit, name in missing(systemd, folders).items():
+        properties = [
+            ("Description", Variant("s", f"Keeps the limits of {unit}")),
+            ("PartOf", Variant("as", [unit])),
+            *_requests(host, folders[unit]),
+        ]
+        systemd.call("StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", properties, [])
+
+
+def missing(systemd: Systemd, folders: Mapping[str, str]) -> dict[str, str]:
+    """Names the holder of each of these services that has none."""
     present = systemd.loaded(f"*-{_MARK}*.slice") if folders else set()
-    for unit, folder in folders.items():
-        parent = os.path.basename(os.path.dirname(folder))
-        name = f"{parent.removesuffix('.slice')}-{_suffix(unit)}"
-        if parent.endswith(".slice") and name not in present:
-            properties = [
-                ("Description", Variant("s", f"Keeps the limits of {unit}")),
-                ("PartOf", Variant("as", [unit])),
-                *_requests(host, folder),
-            ]
-            systemd.call("StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", properties, [])
+    parents = {unit: os.path.basename(os.path.dirname(folders[unit])) for unit in folders}
+    names = {
+        unit: f"{parent.removesuffix('.slice')}-{_suffix(unit)}"
+        for unit, parent in parents.items()
+        if parent.endswith(".slice")
+    }
+    return {unit: name for unit, name in names.items() if name not in present}
 
 
 def stop(systemd: Systemd, units: Collection[str]) -> None:

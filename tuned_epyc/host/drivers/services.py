@@ -42,9 +42,7 @@ class ServiceDriver(Driver[PoolService]):
         super().__init__(context)
         self._systemd = context.systemd
         self._pins = context.journal_of(self, pins.JOURNAL_PART)
-        self._started_after: dict[
-            str, list[str]
-        ] = {}  # systemd starts these units after each unit.
+        self._started_after: dict[str, list[str]] = {}  # The units that wait for each.
 
     def apply(self, settings: Sequence[PoolService]) -> list[PoolService]:
         if not settings:
@@ -195,6 +193,10 @@ class ServiceDriver(Driver[PoolService]):
         if not (groups := self._groups(setting.name)):
             cause = "systemd has not read its drop-in; run systemctl daemon-reload"
             return Finding.of(setting, is_read, setting.wanted if is_read else "no pool", cause)
+        folder = {setting.name: self._folders[setting.name]}
+        if is_read and (holder := limit_holders.missing(self._systemd, folder).get(setting.name)):
+            cause = f"{holder} keeps its own limits, and was stopped; apply the profile again"
+            return Finding.of(setting, False, "no limits", cause)
         outside = {
             thread: cpus
             for group in groups
