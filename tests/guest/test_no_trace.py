@@ -85,6 +85,15 @@ def test_a_pool_in_use_costs_nobody_a_cpu_or_a_pin(server):
     assert server.run(NEW_SERVICE) == "0-15"
 
 
+@pytest.mark.sampled("bookworm")
+def test_run_keeps_a_pin_that_the_daemon_has_not_seen(server):
+    server.activate("epyc-latency")
+    server.run("systemctl kill -s STOP tuned")
+    server.pin("worker", "2,3")
+    server.run("tuned-epyc run --pool isolated -- true; systemctl kill -s CONT tuned")
+    server.eventually("pinned", lambda found: [*found.values()] == [[2, 3]], seconds=15)
+
+
 @pytest.mark.sampled("bookworm", "trixie")
 def test_the_affinity_of_system_conf(server):
     server.write("/etc/systemd/system.conf.d/cpus.conf", "[Manager]\nCPUAffinity=0-5\n")

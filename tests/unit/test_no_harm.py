@@ -71,6 +71,20 @@ def test_pins_outlast_the_first_service_in_a_pool_and_hotplug(host):
     assert [host.affinity(n) for n in (100, 101, 102)] == [{3, 11}, ALL, {15}]
 
 
+def test_run_saves_the_pins_that_the_daemon_has_not_seen(host, command, monkeypatch):
+    keeper = start(host, STEER)
+    host.add_thread(0, "tuned-epyc", ALL, "/user.slice")
+    host.set_affinity(100, {3, 11})
+    monkeypatch.setattr("os.geteuid", lambda: 0)
+    monkeypatch.setattr("tuned_epyc.cli.starting.pool._scope", lambda _: [])
+    monkeypatch.setattr(
+        "os.execvpe", lambda *_: host.start_service(200, "db", "epyc-isolated.slice") or 0
+    )
+    command("run", "--pool", "isolated", "--", "true")
+    keeper.keep_up()
+    assert host.affinity(100) == {3, 11}
+
+
 @pytest.mark.parametrize("text", [STEER, CONFINE])
 @pytest.mark.parametrize("is_used", [False, True])
 def test_a_rollback_while_cpus_are_offline_costs_nobody_one(host, text, is_used):

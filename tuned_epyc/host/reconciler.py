@@ -94,10 +94,10 @@ def converge(
     return Outcome(plan.with_failures(*plan.failures, *unrestored), context.notes, left)
 
 
-def converge_slices(host: Host, plan: Plan) -> None:
-    """Does at once what the daemon would do a moment after work starts to span pools."""
+def converge_slices(host: Host, plan: Plan, cause: Cause) -> None:
+    """Does at once what the daemon would do at its next poll."""
     with locked(host):
-        driver = SliceDriver(Context(host, Pending(Cause.CPUSET_CHANGE)))
+        driver = SliceDriver(Context(host, Pending(cause)))
         driver.apply([s for s in plan.settings if isinstance(s, (Slice, Confinement))])
 
 

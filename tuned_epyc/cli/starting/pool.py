@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.machine import source
 from tuned_epyc.machine.cpuset import MAX_CPUS, CpuSet, pack
 from tuned_epyc.policy import requests
+from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.plan import Plan
 from tuned_epyc.policy.settings import POOLS_SLICE, Slice
 
@@ -25,6 +27,8 @@ def prepare(arguments: Namespace, command: list[str]) -> list[str]:
     cpus = inputs.select(request, machine, plan)
     host, unit = Host(), _slice(plan, arguments.pool, cpus)
     command = [*memory_policy(machine, cpus, arguments.memory), *command]
+    if unit and plan:
+        _save_pins(host, plan)
     if unit == POOLS_SLICE and not is_directly_in(unit):
         # It comes here again from inside that slice, where it can join the pools' balancers.
         return [*_scope(unit), *_this_command_again(arguments)]
@@ -74,7 +78,16 @@ def _share_balancer(host: Host, plan: Plan) -> None:
     from tuned_epyc.host import reconciler
 
     if os.geteuid() == 0:
-        reconciler.converge_slices(host, plan)
+        reconciler.converge_slices(host, plan, Cause.CPUSET_CHANGE)
+
+
+def _save_pins(host: Host, plan: Plan) -> None:
+    """The first slice to start erases every pin on older kernels. The daemon puts these back."""
+    from tuned_epyc.host import cpusets, kernel, reconciler
+
+    if not kernel.keeps_pins(host) and not cpusets.is_controller_on(host):
+        with contextlib.suppress(HostError):  # Verify reports a journal that cannot be written.
+            reconciler.converge_slices(host, plan, Cause.NEW_PIN)
 
 
 def _scope(unit: str) -> list[str]:
