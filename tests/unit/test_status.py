@@ -183,6 +183,19 @@ def test_the_impact_of_a_growing_pool(host, daemon, child, command):
     ]
 
 
+@pytest.mark.parametrize(("count", "is_short"), [(3, False), (2, True), (0, True)])
+def test_the_impact_of_releasing_pages_that_are_in_use(
+    host, daemon, child, command, count, is_short
+):
+    pages = "[variables]\nepyc_hugepage_size=2M\nepyc_hugepages_per_node={}"
+    child(pages.format(4), "epyc-throughput")
+    daemon.switch("mine")
+    host.put({"/sys/devices/system/node/node1/hugepages/hugepages-2048kB/free_hugepages": 1})
+    child(pages.format(count) if count else "", "epyc-throughput")
+    said = [line.partition(";")[0] for line in impact(command, "mine")]
+    assert said == [f"pages node 1: has 3 2M pages in use, but would keep {count}"] * is_short
+
+
 def test_an_emulator_on_housekeeping_is_no_overlap(host, command):
     domain = DOMAIN.format("web", "7").replace("</cputune>", "<emulatorpin cpuset='0'/></cputune>")
     host.put({"/etc/libvirt/qemu/web.xml": domain})

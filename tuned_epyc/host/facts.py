@@ -21,9 +21,6 @@ from tuned_epyc.policy.settings import pool_slice
 
 
 def gather(host: Host, machine: Machine, plugins: Container[str] = ()) -> Facts:
-    originals = {}
-    with contextlib.suppress(JournalError):  # Apply and verify report it.
-        originals = by_pool(Journal(host).part(HugepageDriver.name).originals)
     return Facts(
         has_slices=cgroups.has_slices(host),
         has_per_node_boot_pages=kernel.has_per_node_boot_pages(host),
@@ -44,13 +41,20 @@ def gather(host: Host, machine: Machine, plugins: Container[str] = ()) -> Facts:
             if (plugin := driver.handles[0].plugin) in plugins and (found := driver.survey(host))
         },
         page_room=page_room(host, machine),
-        original_pages=originals,
+        original_pages=original_pages(host),
         surplus_pages={
             (node.id, size): memory.pool_count(host, node.id, size, "surplus")
             for node in machine.nodes
             for size in node.hugepages
         },
     )
+
+
+def original_pages(host: Host) -> dict[tuple[int, int], int]:
+    """Gives the counts that a rollback would restore, by node and page size."""
+    with contextlib.suppress(JournalError):  # Apply and verify report it.
+        return by_pool(Journal(host).part(HugepageDriver.name).originals)
+    return {}
 
 
 def page_room(host: Host, machine: Machine) -> dict[int, int]:

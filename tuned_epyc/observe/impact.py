@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tuned_epyc.errors import EpycError, some
-from tuned_epyc.host import affinity, cgroups, libvirt, tasks, unit_names
+from tuned_epyc.host import affinity, cgroups, facts, libvirt, tasks, unit_names
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.machine import memory
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.observe import usage
@@ -18,6 +19,7 @@ from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Plan, pool_
 from tuned_epyc.policy.settings import (
     POOLS_SLICE,
     Eviction,
+    Hugepages,
     PoolService,
     Slice,
     is_pool_slice,
@@ -29,8 +31,8 @@ _NOTABLE_MEMORY = 16 << 20
 
 
 class Impact(NamedTuple):
-    effect: str  # "moves", "fails", "memory", "overlap", "restart", "reload" or "unknown".
-    kind: str  # "unit", "container", "VM" or "task".
+    effect: str  # "moves", "fails", "memory", "pages", "overlap", "restart", "reload" or "unknown".
+    kind: str  # "unit", "container", "VM", "task" or "node".
     name: str
     detail: str
 
@@ -41,9 +43,10 @@ class Survey:
         self._services = {service.name: service for service in planned.of(PoolService)}
 
     def impacts(self) -> list[Impact]:
+        found = [*self._pages_in_use()]
         if _placement(self._active) == _placement(self._planned):
-            return []
-        found = [i for workload in usage.workloads(self._host) for i in self._running(workload)]
+            return found
+        found += [i for workload in usage.workloads(self._host) for i in self._running(workload)]
         found += self._reload()
         found += self._services_that_fail()
         try:
@@ -51,6 +54,19 @@ class Survey:
         except (OSError, EpycError) as error:
             found.append(Impact("unknown", "VM", "libvirt's domains", f"cannot be read: {error}"))
         return found
+
+    def _pages_in_use(self) -> Iterator[Impact]:
+        """The kernel frees them when their program ends, and it may then not start again."""
+        counts = facts.original_pages(self._host)
+        counts.update({(s.node, s.size): s.count for s in self._planned.of(Hugepages)})
+        for (node, size), count in sorted(counts.items()):
+            total, free = (memory.pool_count(self._host, node, size, k) for k in ("nr", "free"))
+            if count < min(total - free, memory.persistent_pages(self._host, node, size)):
+                detail = (
+                    f"has {total - free} {format_size(size)} pages in use, but would keep {count}; "
+                    "their program runs on, and may not start again"
+                )
+                yield Impact("pages", "node", str(node), detail)
 
     def _limit(self, plan: Plan, unit: str) -> CpuSet:
         """Gives the online CPUs that a plan leaves to work in a slice."""
