@@ -12,6 +12,7 @@ PARTS = {
     "daemon": control.run_daemon,
     "counts": counts.run,
     "quiet": quiet.run,
+    "ticking": quiet.run_ticking,
 }
 
 for part in sys.argv[1:] or PARTS:

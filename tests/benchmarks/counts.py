@@ -15,6 +15,7 @@ SETUPS = {
     "stock, its default CPUs": ("cpu-partitioning", "", STOCK_DEFAULT_POOL),
     "stock, our CPUs": ("cpu-partitioning", "isolated_cores=4-7,12-15", POOL),
     "steer": ("epyc-latency", "epyc_isolation=steer", POOL),
+    "evict": ("epyc-latency", "epyc_isolation=evict", POOL),
     "confine": ("epyc-latency", "epyc_isolation=confine", POOL),
 }
 SEND = """python3 -c 'import socket, time

@@ -6,15 +6,18 @@ from pathlib import Path
 
 from tests.emulator.cache import RELEASES
 from tests.emulator.server import Server
+from tests.emulator.shapes import EQUIPPED
 
 from .counts import LOAD
 from .report import ratio
 
 SECONDS, CPUS = 30, (5, 13)
+CHOSEN = os.environ.get("RELEASES", " ".join(RELEASES)).split()
 QUIET = "[epyc_partition]\nisolation=confine\nquiet.isolated=on"
+AWAKE = "[epyc_power]\ncpus=all\nwake=poll"
 
 
-def interruptions(server, unit):
+def interruptions(server, unit, settle=5):
     for name in ("forks", "writes"):
         server.service(name, LOAD[name])
     spinners = [
@@ -22,7 +25,7 @@ def interruptions(server, unit):
     ]
     script = server.upload(Path(__file__).parents[1] / "emulator/spinners.py")
     found = json.loads(
-        server.run(f"sleep 5; python3 {script} {SECONDS} {spinners[0]} {spinners[1]}")
+        server.run(f"sleep {settle}; python3 {script} {SECONDS} {spinners[0]} {spinners[1]}")
     )
     server.run("systemctl stop forks writes 'spin*'")
     return found
@@ -39,8 +42,21 @@ def show(name, found):
     return found["total"]
 
 
+def run_ticking():
+    """Without a reboot the tick stays, so this counts all else."""
+    for release in CHOSEN:
+        with Server(release, EQUIPPED) as server:
+            lines = [QUIET, "balance.isolated=off" * server.has_partitions]
+            server.child("epyc-latency", "\n".join([*lines, AWAKE * (release == "trixie")]))
+            server.activate("mine")
+            # The memory statistics take a while to settle after a spinner's start.
+            found = interruptions(server, "epyc-isolated.slice", settle=120)
+        rest = show(release, found) - found["counts"]["LOC"]
+        print(f"{release}: {rest} interruptions besides the local timer's", flush=True)
+
+
 def run():
-    for release in os.environ.get("RELEASES", " ".join(RELEASES)).split():
+    for release in CHOSEN:
         print(release, flush=True)
         with Server(release) as server:
             server.child("epyc-latency", QUIET)
