@@ -196,6 +196,15 @@ def test_the_impact_of_releasing_pages_that_are_in_use(
     assert said == [f"pages node 1: has 3 2M pages in use, but would keep {count}"] * is_short
 
 
+def test_pages_that_are_mapped_but_untouched_are_in_use(host, daemon, child, command):
+    child("[variables]\nepyc_hugepage_size=2M\nepyc_hugepages_per_node=4", "epyc-throughput")
+    daemon.switch("mine")
+    host.put({"/sys/kernel/mm/hugepages/hugepages-2048kB/resv_hugepages": 5})
+    [said] = impact(command, "epyc-throughput")
+    assert said.startswith("pages node 0-1: has 5 2M pages in use, but would keep 0")
+    assert impact(command, "mine") == []
+
+
 def test_an_emulator_on_housekeeping_is_no_overlap(host, command):
     domain = DOMAIN.format("web", "7").replace("</cputune>", "<emulatorpin cpuset='0'/></cputune>")
     host.put({"/etc/libvirt/qemu/web.xml": domain})

@@ -25,6 +25,10 @@ def pool_folder(node: int, size: int) -> str:
     return f"{NODE_FOLDER}/node{node}/hugepages/hugepages-{size >> 10}kB"
 
 
+def host_pool_folder(size: int) -> str:
+    return f"/sys/kernel/mm/hugepages/hugepages-{size >> 10}kB"
+
+
 def page_sizes(tree: Tree, node: int) -> list[int]:
     names = " ".join(tree.entries(f"{NODE_FOLDER}/node{node}/hugepages"))
     return sorted(int(kib) << 10 for kib in re.findall(r"hugepages-(\d+)kB", names))
@@ -37,6 +41,15 @@ def pool_count(tree: Tree, node: int, size: int, kind: str) -> int:
 def persistent_pages(tree: Tree, node: int, size: int) -> int:
     """nr_hugepages also counts surplus pages, which go when their user lets go."""
     return pool_count(tree, node, size, "nr") - pool_count(tree, node, size, "surplus")
+
+
+def used_pages(tree: Tree, node: int, size: int) -> int:
+    return pool_count(tree, node, size, "nr") - pool_count(tree, node, size, "free")
+
+
+def promised_pages(tree: Tree, size: int) -> int:
+    """Gives the pages that programs have mapped, and that still count as free."""
+    return int(tree.get(f"{host_pool_folder(size)}/resv_hugepages") or 0)
 
 
 def available(tree: Tree) -> dict[int, int]:

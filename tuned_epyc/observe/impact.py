@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tuned_epyc.errors import EpycError, some
@@ -59,14 +59,25 @@ class Survey:
         """The kernel frees them when their program ends, and it may then not start again."""
         counts = facts.original_pages(self._host)
         counts.update({(s.node, s.size): s.count for s in self._planned.of(Hugepages)})
-        for (node, size), count in sorted(counts.items()):
-            total, free = (memory.pool_count(self._host, node, size, k) for k in ("nr", "free"))
-            if count < min(total - free, memory.persistent_pages(self._host, node, size)):
-                detail = (
-                    f"has {total - free} {format_size(size)} pages in use, but would keep {count}; "
-                    "their program runs on, and may not start again"
-                )
-                yield Impact("pages", "node", str(node), detail)
+        nodes = [node.id for node in self._machine.nodes]
+        for size in sorted({size for _, size in counts}):
+            short = [i for node in nodes for i in self._shortage([node], size, counts, 0)]
+            # Pages that are mapped and not yet touched are counted only for the whole host.
+            promised = memory.promised_pages(self._host, size)
+            yield from short or self._shortage(nodes, size, counts, promised)
+
+    def _shortage(
+        self, nodes: Sequence[int], size: int, counts: Mapping[tuple[int, int], int], promised: int
+    ) -> Iterator[Impact]:
+        now = {node: memory.persistent_pages(self._host, node, size) for node in nodes}
+        kept = sum(counts.get((node, size), count) for node, count in now.items())
+        used = promised + sum(memory.used_pages(self._host, node, size) for node in nodes)
+        if kept < min(used, sum(now.values())):
+            detail = (
+                f"has {used} {format_size(size)} pages in use, but would keep {kept}; "
+                "their program runs on, and may not start again"
+            )
+            yield Impact("pages", "node", pack(frozenset(nodes)), detail)
 
     def _limit(self, plan: Plan, unit: str) -> CpuSet:
         """Gives the online CPUs that a plan leaves to work in a slice."""

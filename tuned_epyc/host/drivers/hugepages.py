@@ -117,7 +117,7 @@ class HugepageDriver(ValueDriver[Hugepages]):
         if any(memory.pool_count(self.host, other, size, "surplus") for other in others):
             # Older kernels would add those surplus pages to a per-node count.
             total = target + sum(self._count(other, size) for other in others)
-            pool = f"/sys/kernel/mm/hugepages/hugepages-{size >> 10}kB"
+            pool = memory.host_pool_folder(size)
             self.host.write_from_node(node, f"{pool}/nr_hugepages_mempolicy", total)
         else:
             self.host.write(f"{memory.pool_folder(node, size)}/nr_hugepages", target)
