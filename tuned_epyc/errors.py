@@ -59,8 +59,8 @@ class HostError(EpycError):
 class InactiveError(EpycError):
     """The request needs an EPYC profile, and none is active."""
 
-    def __init__(self) -> None:
-        super().__init__("no EPYC profile is active; run tuned-adm profile epyc-NAME")
+    def __init__(self, advice: str = "run tuned-adm profile epyc-NAME") -> None:
+        super().__init__(f"no EPYC profile is active; {advice}")
 
 
 class ProblemsError(EpycError):

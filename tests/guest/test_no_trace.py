@@ -110,8 +110,8 @@ def test_the_affinity_of_system_conf(server):
     else:
         server.verify()
     server.eventually("masks", lambda masks: masks["systemd 1"] == "0-5", seconds=10)
-    late = server.service("late")
-    server.eventually("masks", lambda masks: masks[f"sleep {late}"] == "0-5")
+    late = server.service("late", ExecStartPre="/bin/sleep 2")
+    server.eventually("masks", lambda masks: masks[f"sleep {late}"] == "0-5", seconds=15)
     server.off()
     assert server.cpus_of(late) == [*range(6)]
     assert server.run(NEW_SERVICE) == "0-5"

@@ -50,7 +50,12 @@ class FakeSystemd:
         self._be_there()
         if method == "ListUnitsByPatterns":
             names = (u for u in self.units if any(fnmatchcase(u, p) for p in arguments[1]))
-            return [(name, "", "loaded") for name in names]
+            states = arguments[0]
+            return [
+                (name, "", "loaded")
+                for name in names
+                if not states or self.units[name].get("SubState") in states
+            ]
         if method == "ListUnitsByNames":
             [unit] = arguments[0]
             state = {**self.irqbalance, **self.units.get(unit, {})}["ActiveState"]

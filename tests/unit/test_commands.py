@@ -113,7 +113,7 @@ def test_topology_as_json(host, command):
         ("status", 3, "no EPYC profile is active"),
         ("cpus housekeeping", 3, "no EPYC profile is active"),
         ("run --pool db -- true", 3, "no EPYC profile is active"),
-        ("run --cpus 0", 2, "write tuned-epyc run"),
+        ("run --cpus 0", 2, "say where to run it"),
         ("cpus l3:9", 2, "this machine has"),
         ("topology --machine /no/such/file", 2, "No such file or directory; give an lstopo"),
         ("plan nothing", 2, "cannot load nothing: it is not in /"),

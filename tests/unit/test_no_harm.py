@@ -1,11 +1,14 @@
 """No profile costs anyone a CPU or a pin, reloads systemd, or leaves anything behind."""
 
 import errno
+import pkgutil
+import shutil
+from unittest.mock import patch
 
 import pytest
 
 from tests.support import machines
-from tests.support.kernel import CGROUPS, KERNEL_THREAD
+from tests.support.kernel import CGROUPS, KERNEL_THREAD, refuse
 from tests.support.planning import failures, start
 from tuned_epyc.host import journal, reconciler
 from tuned_epyc.policy.pending import Cause
@@ -241,11 +244,90 @@ def test_a_cpuset_may_go_while_it_is_written(host):
     assert reconciler.restore(host) == [] and host.state() == before
 
 
-def test_what_a_switch_cannot_restore_fails_verify_until_it_is_restored(host):
+@pytest.mark.parametrize("isolation", ["none", "steer"])
+def test_slices_that_a_switch_cannot_undo_fail_verify_until_they_are_undone(host, isolation):
     start(host, CONFINE).stop()
     host.denied = (CGROUPS,)
-    keeper = start(host, "[epyc_partition]\nisolation=none")
+    keeper = start(host, f"[epyc_partition]\nisolation={isolation}")
     assert "cannot undo the slices" in str(failures(keeper))
     host.denied = ()
     keeper.keep_up()
-    assert failures(keeper) == [] and not host.exists(f"{CGROUPS}/epyc.slice")
+    assert failures(keeper) == [] and host.affinity(100) == ALL
+
+
+def test_run_confines_nothing_after_a_rollback(host):
+    before = host.state()
+    start(host, CONFINE).stop()
+    reconciler.restore(host)
+    reconciler.converge_slices(host)
+    assert host.state() == before and not host.exists(journal.JOURNAL)
+
+
+@pytest.mark.parametrize("step", ["lookout.read_machine", "pins._scan"])
+def test_a_pool_that_starts_while_pins_are_saved_erases_none(make_host, small_machine, step):
+    host = make_host(small_machine, "6.1")
+    keeper = start(host, STEER)
+    real = pkgutil.resolve_name(f"tuned_epyc.host.{step}")
+
+    def after_a_start(*arguments):
+        if 200 not in host.threads:
+            host.start_service(200, "db", "epyc-isolated.slice")
+        return real(*arguments)
+
+    with patch(f"tuned_epyc.host.{step}", after_a_start):
+        keeper.keep_up(Cause.NEW_PIN)
+    keeper.keep_up()
+    assert host.affinity(101) == {0}
+
+
+def test_a_kernel_thread_may_end_during_an_apply(host, monkeypatch):
+    host.add_thread(40, "nfsd", ALL, "", KERNEL_THREAD)
+    start(host, STEER).stop()
+    affinity = host.affinity
+
+    def and_end(thread):
+        if thread == 40:
+            shutil.rmtree(host.path("/proc/40"), ignore_errors=True)
+        return affinity(thread)
+
+    monkeypatch.setattr(host, "affinity", and_end)
+    assert failures(start(host, CONFINE)) == []
+
+
+def test_a_kernel_thread_that_was_bound_since_is_left_alone(host):
+    host.add_thread(40, "kthreadd", ALL, "", KERNEL_THREAD)
+    start(host, STEER).stop()
+    host.add_thread(40, "kworker/3:1", {3}, "", KERNEL_THREAD | 0x04000000)
+    assert reconciler.restore(host) == [] and host.affinity(40) == {3}
+
+
+def test_an_irq_that_is_freed_under_a_write_is_not_taken_for_managed(host, monkeypatch):
+    write, refusals = host.write, [errno.EIO]
+
+    def refuse_once(name, value):
+        if name == "/proc/irq/100/smp_affinity_list" and refusals:
+            refuse(refusals.pop())
+        write(name, value)
+
+    monkeypatch.setattr(host, "write", refuse_once)
+    assert failures(start(host, "[epyc_irq]\ncpus=0-2"))
+    assert failures(start(host, "[epyc_irq]\ncpus=0-2")) == []
+
+
+def test_a_main_process_gets_the_affinity_of_system_conf_after_its_exec_start_pre(
+    make_host, small_machine
+):
+    host = make_host(small_machine, "6.1")
+    host.add_thread(1, "systemd", {0, 1}, "/init.scope")
+    host.put({"/etc/systemd/system.conf": "CPUAffinity=0-1"})
+    keeper = start(host, STEER + "pool.db=l3:1")
+    host.start_service(200, "db", "epyc-db.slice")
+    host.start_service(201, "late")
+    host.make_folder("/run/systemd/units")
+    host.symlink("/run/systemd/units/invocation:late.service", "id")
+    host.systemd.units["late.service"] = {"SubState": "start-pre"}
+    keeper.keep_up()
+    host.start_service(202, "late")
+    host.systemd.units["late.service"] = {"SubState": "running"}
+    keeper.keep_up()
+    assert host.affinity(202) == {0, 1}

@@ -72,7 +72,7 @@ def select(
     """An amount comes from the CPUs that no named pool has, unless its selector names a role."""
     names_role = request.where.uses("role")
     if names_role and not plan:
-        raise InactiveError
+        raise InactiveError("run tuned-adm profile epyc-NAME or, only to look, add --profile")
     named = request.where.select(machine, plan.layout.roles if plan else None)
     if not request.is_counted:
         return named
@@ -89,6 +89,16 @@ def request_of(arguments: Namespace) -> Request:
     from tuned_epyc.policy import requests
 
     return parse_flag("--cpus", arguments.cpus, requests.parse)
+
+
+def request_for_run(arguments: Namespace) -> Request:
+    """Reads --cpus or --pool. It leaves the bare name of a pool in the arguments."""
+    from tuned_epyc.policy import requests
+
+    if arguments.cpus:
+        return request_of(arguments)
+    arguments.pool = pool_named(required_plan(), arguments.pool)
+    return requests.parse(f"pool:{arguments.pool}")
 
 
 def host_for_root(arguments: Namespace) -> Host:

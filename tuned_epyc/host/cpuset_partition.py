@@ -18,7 +18,7 @@ def state(host: Host, unit: str = POOLS_SLICE) -> str:
 
 
 def exists(host: Host, unit: str = POOLS_SLICE) -> bool:
-    """An invalid partition counts too."""
+    """Says whether the slice is a partition, valid or not."""
     return state(host, unit) not in ("", "member")
 
 

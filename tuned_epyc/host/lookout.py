@@ -9,6 +9,7 @@ from tuned_epyc.host.drivers import irqbalance
 from tuned_epyc.host.drivers.eviction import roaming_threads
 from tuned_epyc.host.events import WATCHED_FOLDERS
 from tuned_epyc.host.system import Host
+from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.devices import has_new_vectors
 from tuned_epyc.machine.source import read_machine
@@ -29,6 +30,7 @@ class Lookout:
         self._states: dict[str, str] = {}
         self._stamps: list[int | None] = []
         self._units = unit_names.running(host)
+        self._is_one_starting = False
         self._slices: set[str] = set()
         self._erases_pins = not kernel.keeps_pins(host)
         self._has_cpusets = cpusets.is_controller_on(host)
@@ -74,7 +76,7 @@ class Lookout:
         """Units come and go all day, so only those that the plan concerns count."""
         host = self._host
         stamps = [(stat := host.stat(folder)) and stat.st_mtime_ns for folder in WATCHED_FOLDERS]
-        if stamps == self._stamps:
+        if stamps == self._stamps and not self._is_one_starting:
             return Cause.NONE
         self._stamps, before, self._units = stamps, self._units, unit_names.running(host)
         changed = {name for name, _ in before.items() ^ self._units.items()}
@@ -85,7 +87,10 @@ class Lookout:
                 "member",
             }:
                 causes |= Cause.CPUSET_CHANGE
-        if changed and plan.of(Inheritance):
+        is_watched = bool((changed or self._is_one_starting) and plan.of(Inheritance))
+        # No event tells that a service's main process has followed its ExecStartPre=.
+        self._is_one_starting = is_watched and bool(Systemd(host).starting())
+        if is_watched:
             causes |= Cause.UNIT_CHANGE
         if any(glob.matches(name) for glob in units.globs_of(plan) for name in changed) or any(
             roaming_threads(host, eviction.cpus) for eviction in plan.of(Eviction)
@@ -102,14 +107,18 @@ class Lookout:
             before, self._pins = self._pins, pins.present(self._host)
             self._last_scan, self._scan_seconds = now, time.thread_time() - used
             causes |= Cause.NONE if self._pins == before else Cause.NEW_PIN
+        return causes | self._poll_controller()
+
+    def _poll_controller(self) -> Cause:
         had_cpusets, self._has_cpusets = self._has_cpusets, cpusets.is_controller_on(self._host)
-        return causes if had_cpusets == self._has_cpusets else causes | Cause.CPUSET_CHANGE
+        return Cause.NONE if had_cpusets == self._has_cpusets else Cause.CPUSET_CHANGE
 
     def read_again(self) -> Pending:
         before = self.machine
         self._irqs, self.machine = self._host.entries("/proc/irq"), read_machine(self._host)
         epochs = {device.address: device.epoch for device in before.devices}
+        causes = Cause.NONE if self.machine.cpus == before.cpus else Cause.CPU_HOTPLUG
         return Pending(
-            Cause.NONE if self.machine.cpus == before.cpus else Cause.CPU_HOTPLUG,
+            causes | self._poll_controller() if self._erases_pins else causes,
             frozenset(d.address for d in self.machine.devices if epochs.get(d.address) != d.epoch),
         )

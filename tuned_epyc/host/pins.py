@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Container, Iterator
 
-from tuned_epyc.host import cgroups, kernel, tasks
+from tuned_epyc.host import cgroups, cpusets, kernel, tasks
 from tuned_epyc.host.journal import JournalError, JournalPart
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import cpuset
@@ -38,7 +38,10 @@ def kept(
     if kernel.keeps_pins(host):
         yield
         return
+    had_cpusets = cpusets.is_controller_on(host)
     pins = _scan(host, journal, may_be_erased, may_be_cut)
+    if had_cpusets != cpusets.is_controller_on(host):  # A pool's first service has just started.
+        pins = {**pins, **_scan(host, journal, True, may_be_cut)}
     with contextlib.suppress(JournalError):  # A full disk must not stop a rollback.
         journal.replace({key: pack(cpus) for key, cpus in pins.items()})
     try:

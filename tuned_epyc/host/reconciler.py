@@ -28,7 +28,7 @@ from tuned_epyc.host.drivers.slices import SliceDriver
 from tuned_epyc.host.journal import locked
 from tuned_epyc.host.system import APPLIED_PLAN, Host
 from tuned_epyc.policy.pending import EVERYTHING, Cause, Pending
-from tuned_epyc.policy.plan import Plan, Problem, Remark
+from tuned_epyc.policy.plan import NO_PLAN, Plan, Problem, Remark
 from tuned_epyc.policy.settings import Confinement, Setting, Slice
 
 # They apply in this order, and release in reverse. irqbalance stops before IRQs move. Kernel
@@ -71,8 +71,7 @@ def converge(
 ) -> Outcome:
     """Restores what the plan no longer wants, and writes what is new or was disturbed.
 
-    What cannot be restored is a failure of the plan, and stays pending. The caller holds the
-    journal's lock.
+    The caller holds the journal's lock.
     """
     if plan.layout != previous.layout:
         pending |= Pending(Cause.CPU_HOTPLUG)
@@ -82,22 +81,22 @@ def converge(
     amended: dict[str, Setting] = {}
     for driver in reversed(drivers):
         driver.release(_own(driver, plan.settings))
-    unrestored = [Problem(section, HostError.code, message) for section, message in context.notes]
-    context.notes.clear()
     for driver in drivers:
         own = _own(driver, plan.settings)
         due = [s for s in own if s.is_disturbed(pending) or s.differs_from(before.get(s.key))]
         settings = own if due and driver.needs_all_settings else due
         amended.update({setting.key: setting for setting in driver.apply(settings)})
     plan = replace(plan, settings=tuple(amended.get(s.key, s) for s in plan.settings))
-    left = Pending(Cause.RECHECK if unrestored else Cause.NONE, keys=frozenset(context.unfinished))
-    return Outcome(plan.with_failures(*plan.failures, *unrestored), context.notes, left)
+    failures = [Problem(section, HostError.code, message) for section, message in context.failures]
+    again = Pending(Cause.RECHECK if failures else Cause.NONE, keys=frozenset(context.unfinished))
+    return Outcome(plan.with_failures(*plan.failures, *failures), context.notes, again)
 
 
-def converge_slices(host: Host, plan: Plan, cause: Cause) -> None:
-    """Does at once what the daemon would do at its next poll."""
+def converge_slices(host: Host) -> None:
+    """Does at once what the daemon would do a moment after a pool or work across pools starts."""
     with locked(host):
-        driver = SliceDriver(Context(host, Pending(cause)))
+        plan = plans.applied(host) or NO_PLAN  # The caller's may be older than a rollback.
+        driver = SliceDriver(Context(host, Pending(Cause.CPUSET_CHANGE)))
         driver.apply([s for s in plan.settings if isinstance(s, (Slice, Confinement))])
 
 
@@ -114,7 +113,7 @@ def restore(
         for kind in reversed(DRIVERS):
             if kind.handles[0].plugin not in keep:
                 kind(context).release(())
-    return context.notes
+    return [*context.notes, *context.failures]
 
 
 def check(host: Host, settings: Sequence[Setting]) -> list[Finding]:

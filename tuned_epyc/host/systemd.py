@@ -43,7 +43,7 @@ class Systemd:
         return bool(self._get(_MANAGER, "Manager", "SystemState") == "stopping")
 
     def get(self, unit: str, name: str, interface: str = "Unit") -> Any:
-        """It loads the unit, if that is not loaded yet."""
+        """Reads a property. systemd loads the unit for that, if it has not yet."""
         label = re.sub("[^A-Za-z]", lambda match: f"_{ord(match[0]):02x}", unit)
         return self._get(f"{_MANAGER}/unit/{label}", interface, name)
 
@@ -55,8 +55,13 @@ class Systemd:
         units = self.call("ListUnitsByPatterns", "asas", [], [*patterns]) if patterns else []
         return {str(name) for name, _, state, *_ in units if state == "loaded"}
 
+    def starting(self) -> set[str]:
+        """Gives the services whose ExecStartPre= runs, which have no main process yet."""
+        units = self.call("ListUnitsByPatterns", "asas", ["condition", "start-pre"], ["*.service"])
+        return {str(name) for name, *_ in units}
+
     def activity(self, unit: str) -> Activity:
-        """It is one call, since another job can take the place of this one at any moment."""
+        """Reads state and job in one call, since another job can replace it at any moment."""
         [(_, _, _, state, _, _, _, _, job, _)] = self.call("ListUnitsByNames", "as", [unit])
         return Activity(str(state), str(job))
 

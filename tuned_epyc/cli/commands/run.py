@@ -23,7 +23,8 @@ def main(arguments: Namespace) -> int:
         or not (arguments.pool or arguments.cpus or arguments.rank)
     ):
         raise InputError(
-            "write tuned-epyc run --pool NAME -- COMMAND, or --cpus SELECTOR or --rank for --pool"
+            "say where to run it with --pool NAME, --cpus SELECTOR or --rank, and then write "
+            "-- COMMAND; --pool and --cpus cannot be combined"
         )
     if not binding.is_installed(command[0]):
         print(f"tuned-epyc: {quote(command[0])}: command not found", file=sys.stderr)

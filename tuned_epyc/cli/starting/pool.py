@@ -14,21 +14,19 @@ from tuned_epyc.errors import HostError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import source
 from tuned_epyc.machine.cpuset import MAX_CPUS, CpuSet, pack
-from tuned_epyc.policy import requests
-from tuned_epyc.policy.pending import Cause
 from tuned_epyc.policy.plan import Plan
 from tuned_epyc.policy.settings import POOLS_SLICE, Slice
 
 
 def prepare(arguments: Namespace, command: list[str]) -> list[str]:
     """Gives the command with the programs that must come before it."""
-    request = requests.parse(arguments.cpus or f"pool:{arguments.pool}")
+    request = inputs.request_for_run(arguments)
     machine, plan = source.load("/", devices=request.where.needs_devices), inputs.active_plan()
     cpus = inputs.select(request, machine, plan)
     host, unit = Host(), _slice(plan, arguments.pool, cpus)
     command = [*memory_policy(machine, cpus, arguments.memory), *command]
-    if unit and plan:
-        _save_pins(host, plan)
+    if unit:
+        _save_pins(host)
     if unit == POOLS_SLICE and not is_directly_in(unit):
         # It comes here again from inside that slice, where it can join the pools' balancers.
         return [*_scope(unit), *_this_command_again(arguments)]
@@ -36,8 +34,8 @@ def prepare(arguments: Namespace, command: list[str]) -> list[str]:
         host.set_affinity(0, range(MAX_CPUS))  # The caller's own pinning would follow it in.
         pinning = ["taskset", "--cpu-list", pack(cpus)] if arguments.cpus else []
         return [*_scope(unit), *pinning, *command]
-    if unit and plan:
-        _share_balancer(host, plan)
+    if unit:
+        _share_balancer(host)
     pin(host, cpus)
     return command
 
@@ -73,21 +71,21 @@ def own_command() -> list[str]:
     ]
 
 
-def _share_balancer(host: Host, plan: Plan) -> None:
-    """The daemon gives each pool its own again when this work has ended."""
+def _share_balancer(host: Host) -> None:
+    """Joins the pools' load balancers. The daemon parts them when this work has ended."""
     from tuned_epyc.host import reconciler
 
     if os.geteuid() == 0:
-        reconciler.converge_slices(host, plan, Cause.CPUSET_CHANGE)
+        reconciler.converge_slices(host)
 
 
-def _save_pins(host: Host, plan: Plan) -> None:
+def _save_pins(host: Host) -> None:
     """The first slice to start erases every pin on older kernels. The daemon puts these back."""
     from tuned_epyc.host import cpusets, kernel, reconciler
 
     if not kernel.keeps_pins(host) and not cpusets.is_controller_on(host):
         with contextlib.suppress(HostError):  # Verify reports a journal that cannot be written.
-            reconciler.converge_slices(host, plan, Cause.NEW_PIN)
+            reconciler.converge_slices(host)
 
 
 def _scope(unit: str) -> list[str]:

@@ -39,9 +39,8 @@ def _work_cpus(arguments: Namespace, host: Host, machine: Machine, allowed: CpuS
     if not arguments.cpus and not arguments.pool:
         return job.cpus_for_work(host, allowed)
     from tuned_epyc.cli import inputs  # Reading the whole plan is slow.
-    from tuned_epyc.policy import requests
 
-    request = requests.parse(arguments.cpus or f"pool:{arguments.pool}")
+    request = inputs.request_for_run(arguments)
     named = inputs.select(request, machine, inputs.active_plan(), within=allowed)
     if not (cpus := named & allowed):
         raise FitError(f"the job has CPUs {pack(allowed)}, and none of {pack(named)}; name others")

@@ -61,6 +61,7 @@ class Context:
         self._journal = Journal(host)
         self.systemd = Systemd(host)
         self.notes: list[Remark] = []
+        self.failures: list[Remark] = []  # These fail verify, and are tried again.
         self.unfinished: list[str] = []  # The keys of the settings that need another round.
 
     def journal_of(self, driver: Driver[Any], name: str) -> JournalPart:
@@ -160,14 +161,18 @@ class Driver(Generic[S]):
         self.context.notes.append(Remark(section, message))
 
     @contextmanager
-    def attempt(self, section: str, what: str) -> Iterator[None]:
-        """One refusal does not stop the rest. check reports what it leaves wrong."""
+    def attempt(self, section: str, what: str, *, must_succeed: bool = False) -> Iterator[None]:
+        """One refusal does not stop the rest. check reports what it leaves wrong.
+
+        must_succeed is for a step that no check covers, and that is harmless to repeat unasked.
+        """
         try:
             yield
         except JournalError:
             raise
         except (OSError, HostError) as error:
-            self.note(section, f"cannot {what}: {getattr(error, 'strerror', None) or error}")
+            remark = Remark(section, f"cannot {what}: {getattr(error, 'strerror', None) or error}")
+            (self.context.failures if must_succeed else self.context.notes).append(remark)
 
 
 class ValueDriver(Driver[S]):

@@ -23,12 +23,13 @@ class InheritanceDriver(Driver[Inheritance]):
 
     def apply(self, settings: Sequence[Inheritance]) -> list[Inheritance]:
         for setting in settings:
-            running = unit_names.running(self.host)
+            running, starting = unit_names.running(self.host), self.context.systemd.starting()
             for groups in self._new_services(setting).values():
                 for group in groups:
                     find = partial(affinity.with_mask, self.host, [group], [group.cpus])
                     affinity.move(self.host, find, setting.cpus)
-            self.journal.replace({setting.key: running})
+            seen = {unit: run for unit, run in running.items() if unit not in starting}
+            self.journal.replace({setting.key: seen})
         return []
 
     def restore(self, key: str, original: object) -> None:

@@ -149,7 +149,12 @@ class IrqDriver(ValueDriver[Route]):
         """
         if refusal.errno == errno.EINVAL:
             return "VMD" in self.host.get(f"/sys/kernel/irq/{irq}/chip_name")
-        return refusal.errno in (errno.EIO, errno.EPERM) and refusal.filename is None
+        if refusal.errno == errno.EIO:  # So does an IRQ that is freed while its file is open.
+            try:
+                self._set(irq, self._requested(irq))
+            except OSError as again:
+                return again.errno == errno.EIO and again.filename is None
+        return refusal.errno == errno.EPERM and refusal.filename is None
 
     def _set(self, irq: int, cpus: CpuSet) -> None:
         self.host.write(affinity_file(irq), pack(cpus))

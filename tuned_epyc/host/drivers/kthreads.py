@@ -25,7 +25,8 @@ class KernelThreadDriver(Driver[KernelThreads]):
         moves_all = self.context.causes & (Cause.APPLY | Cause.CPU_HOTPLUG | Cause.CPUSET_CHANGE)
         for setting in settings:
             threads, known = dict(self._threads(setting.except_napi_of)), self.originals
-            living = {key: cpus for key, cpus in known.items() if tasks.find(self.host, key)}
+            seen = {task.key for task in threads}  # Each needs its original, even if it ends now.
+            living = {k: cpus for k, cpus in known.items() if k in seen or tasks.find(self.host, k)}
             self.journal.replace({**self._newcomers(threads), **living})
             for task, actual in threads.items():
                 # What belongs to one node, such as kswapd, stays on that node where it can.
@@ -50,7 +51,8 @@ class KernelThreadDriver(Driver[KernelThreads]):
         return tasks.requested_text(self.host, key)
 
     def restore(self, key: str, original: str) -> None:
-        if task := tasks.find(self.host, key):
+        # The kernel may bind a new thread just after we have seen it.
+        if (task := tasks.find(self.host, key)) and task.is_movable:
             self._set(task, self.context.restorable(original))
             lacking = cpuset.parse(original) - tasks.requested_cpus(self.host, task.id)
             self.context.wait_for_offline(lacking)

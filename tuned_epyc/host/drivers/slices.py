@@ -189,9 +189,10 @@ class SliceDriver(Driver[CpuSetting]):
         was_on = cpusets.is_controller_on(self.host) and self.host.exists(POOLS)
         must_stay_on = was_on and bool(self._once_online & offline_cpus(self.host))
         is_idle = not must_stay_on and not cgroups.is_populated(self.host, POOLS)
-        if self._is_confined() and not confinement and is_idle:
+        is_apply_next = not kept or not self.context.is_update  # It writes the drop-ins again.
+        if self._is_confined() and not confinement and is_idle and is_apply_next:
             stale = [*self.originals]  # Under steer, a pool that nobody uses does not run.
-        with self.attempt("rollback", "undo the slices"):
+        with self.attempt("rollback", "undo the slices", must_succeed=True):
             if must_dissolve and confinement:
                 self._prepare(kept)  # The partition is opened only if it can be closed again.
             is_late = not self.originals
