@@ -334,3 +334,10 @@ def test_slurm_gets_cores_that_a_job_can_have_beside_each_gpu():
         return slurm.gres(machine, parse(work), [gpu], None, "l3").values["gres"][0]["Cores"]
 
     assert (cores("0-7"), cores("2-7")) == ("0-1", "0-3")
+
+
+@pytest.mark.parametrize("count", range(1, 25))
+def test_ranks_in_one_node_get_like_shares(count):
+    machine = machines.epyc(1, 1, 8, 3)
+    sizes = [len(rank.cpus) // 2 for rank in ranks.place(machine, machine.cpus, count, (), ())]
+    assert min(sizes) == 24 // count or max(sizes) <= 1.5 * min(sizes)

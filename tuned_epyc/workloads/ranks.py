@@ -17,6 +17,7 @@ from tuned_epyc.policy.allocation import deal
 
 T = TypeVar("T")
 _Level = Mapping[int, int]  # It gives the socket, node, die or L3 of each CPU.
+_LEVELS_IN_A_NODE = 2  # Dies and L3s.
 
 
 class Rank(NamedTuple):
@@ -96,6 +97,13 @@ def _divide(part: _Part, count: int, levels: Sequence[_Level]) -> list[_Part]:
         return [part]
     if not levels or any(len({levels[0].get(cpu) for cpu in g.home}) > 1 for g in part.gpus):
         return _divide_among_equals(part, count, levels)
+    parts = _divide_along_borders(part, count, levels)
+    if not part.gpus and len(levels) <= _LEVELS_IN_A_NODE and _is_lopsided(parts):
+        return _divide_among_equals(part, count, ())
+    return parts
+
+
+def _divide_along_borders(part: _Part, count: int, levels: Sequence[_Level]) -> list[_Part]:
     groups = _groups(part, levels[0])
     near = [group for group in groups if group.gpus or not part.gpus]
     if count < len(near):
@@ -108,6 +116,12 @@ def _divide(part: _Part, count: int, levels: Sequence[_Level]) -> list[_Part]:
         far = [core for group in groups if not group.gpus for core in group.cores]
         parts += _divide_among_equals(_Part(far, part.gpus), count - seats, levels)
     return parts
+
+
+def _is_lopsided(parts: Sequence[_Part]) -> bool:
+    """The smallest rank sets a job's pace, which matters more than the borders of L3s."""
+    sizes = [len(part.cores) for part in parts]
+    return max(sizes) > 1.5 * min(sizes) and min(sizes) < sum(sizes) // len(sizes)
 
 
 def _divide_among_equals(part: _Part, count: int, levels: Sequence[_Level]) -> list[_Part]:
