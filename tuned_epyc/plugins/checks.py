@@ -42,6 +42,7 @@ def run(text: str) -> str:
         else:
             report.variables = _checked(defined.get_env())
             _check_units(load.profile.units.values())
+            _check_stray_pools(load.profile, section)
             report.priorities = {n: loader.priority_of(u) for n, u in load.profile.units.items()}
     except InputError as error:
         if not fall_back(load.profile, str(error)):
@@ -95,6 +96,19 @@ def _checked(environment: Mapping[str, str]) -> dict[str, str]:
 def _is_meant_for_variables(unit: Unit) -> bool:
     has_variables = any(name == "include" or name in variables.VARIABLES for name in unit.options)
     return has_variables and unit.type not in ("variables", *POLICIES)
+
+
+def _check_stray_pools(profile: LoadedProfile, variable_names: Iterable[str]) -> None:
+    """Lines that have lost their header would be ignored, and their pools removed."""
+    stock = loader.stock_plugins()
+    sections = {unit.name: unit.options for unit in profile.units.values() if unit.type in stock}
+    for section, names in {
+        "main": profile.options,
+        "variables": variable_names,
+        **sections,
+    }.items():
+        for name in (name for name in names if name.lower().startswith(("pool.", "units."))):
+            raise InputError(f"{quote(name)} is in [{section}]; put it under [epyc_partition]")
 
 
 def _check_units(units: Iterable[Unit]) -> None:

@@ -44,6 +44,7 @@ class Variables(Protocol):
 
 class LoadedProfile(Protocol):
     name: str
+    options: Mapping[str, str]  # Those of [main].
     units: Mapping[str, Unit]
 
 

@@ -132,14 +132,14 @@ def profile_of(
     loaded: LoadedProfile, ours: Sequence[Section], variables: Variables, cpuinfo: str = ""
 ) -> Profile:
     """TuneD takes a section's name for its type, and skips it if there is no such plugin."""
-    known = {module.name for module in pkgutil.iter_modules(_plugin_folders())}
+    known = stock_plugins()
     untyped, stock = [], []
     for unit in loaded.units.values():
         if unit.type in rivals.PLUGINS and _is_active(unit, cpuinfo):
             # Without functions, which may run commands.
             options = {name: variables.expand_static(text) for name, text in unit.options.items()}
             stock.append(Section(unit.name, unit.type, options))
-        elif unit.enabled and unit.type not in POLICIES and f"plugin_{unit.type}" not in known:
+        elif unit.enabled and unit.type not in POLICIES and unit.type not in known:
             untyped.append(Section(unit.name, unit.type, dict(unit.options)))
     report = internals.report_of(loaded)
     return Profile(
@@ -181,8 +181,10 @@ def _expanded(options: MutableMapping[str, str], variables: Variables) -> dict[s
     return dict(options)
 
 
-def _plugin_folders() -> list[str]:
-    return [os.path.join(folder, "plugins") for folder in tuned.__path__]
+def stock_plugins() -> set[str]:
+    modules = pkgutil.iter_modules([os.path.join(folder, "plugins") for folder in tuned.__path__])
+    names = (module.name.partition("plugin_")[2] for module in modules)
+    return {name for name in names if name and name not in POLICIES}
 
 
 def priority_of(unit: Unit) -> int:
