@@ -74,3 +74,9 @@ def test_kubelet_and_nova_follow_the_active_layout(host, daemon, command):
         "cpu_dedicated_set": "2-3,6-7,10-11,14-15",
         "cpu_shared_set": "0-1,4-5,8-9,12-13",
     }
+
+
+def test_cpus_that_are_empty_or_only_housekeeping_are_refused(command, milan):
+    assert "--cpus" in command("export", "openmp", *milan, "--cpus", "", status=2)
+    words = "export", "ranks", "--ranks", "2", "--cpus", "housekeeping"
+    assert "which ranks never get" in command(*words, *milan, *STEERED, status=2)

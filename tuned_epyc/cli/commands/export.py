@@ -9,7 +9,7 @@ from argparse import Namespace
 from tuned_epyc.cli import inputs
 from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.cli.rendering import text
-from tuned_epyc.errors import FitError, InputError
+from tuned_epyc.errors import FitError, InputError, some
 from tuned_epyc.host import job
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
@@ -17,7 +17,7 @@ from tuned_epyc.machine.gpus import in_runtime_order
 from tuned_epyc.machine.model import Machine, RuntimeGpu
 from tuned_epyc.machine.tree import Tree
 from tuned_epyc.policy import hugepages, planner, values
-from tuned_epyc.policy.plan import Layout, Plan
+from tuned_epyc.policy.plan import LEFTOVER_POOL, Layout, Plan
 from tuned_epyc.workloads import exports, launchers, ranks, slurm
 from tuned_epyc.workloads.exports import Export
 
@@ -46,6 +46,9 @@ def main(arguments: Namespace) -> int:
         result = exports.nova(work, layout.housekeeping)
     else:
         result = (exports.openmp if tool == "openmp" else exports.kubelet)(machine, work)
+    if tool in ("slurm", "kubelet", "nova") and arguments.cpus is None:
+        advice = filter(None, [result.advice, _named_pools_advice(layout)])
+        result = result._replace(advice="; ".join(advice))
     if arguments.json:
         text.print_json({"tool": tool, "values": result.values, "advice": result.advice or None})
     else:
@@ -57,15 +60,25 @@ def main(arguments: Namespace) -> int:
 
 def _work_cpus(arguments: Namespace, machine: Machine, plan: Plan | None, layout: Layout) -> CpuSet:
     work = machine.cpus
-    if arguments.cpus:
+    if arguments.cpus is not None:
         work = inputs.select(inputs.request_of(arguments), machine, plan)
     elif layout.pools or arguments.tool in ("kubelet", "nova"):  # Those two need CPUs for the OS.
         work -= layout.housekeeping | union(layout.unused.values())
     if arguments.tool == "ranks" and layout.pools:
         work = work & layout.unclaimed or work - layout.housekeeping
+        if not work:
+            raise FitError("--cpus has only housekeeping, which ranks never get; name a pool")
     if not work:
         raise FitError("housekeeping needs every CPU; name other CPUs for work with --cpus")
     return work
+
+
+def _named_pools_advice(layout: Layout) -> str:
+    """A named pool may be the home of that very tool, so it is not left out unasked."""
+    if LEFTOVER_POOL not in layout.pools or len(layout.pools) == 1:
+        return ""
+    named = some(pool for pool in layout.pools if pool != LEFTOVER_POOL)
+    return f"these CPUs include named pools ({named}), unless you add --cpus pool:isolated"
 
 
 def _gpus(arguments: Namespace, machine: Machine) -> list[RuntimeGpu]:
