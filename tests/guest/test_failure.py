@@ -283,7 +283,7 @@ def test_a_mistake_keeps_the_pools_and_the_pages(quiet_server):
     right = "[epyc_partition]\nisolation=confine\npool.db=1 l3\n[big]\ntype=epyc_hugepages\nsize=1G\nper_node=1"
     server.child("epyc-latency", right)
     server.activate("mine")
-    assert server.state("pages", "partition") == {"pages": pages(1, "1G"), "partition": "root"}
+    assert server.get("pages") == pages(1, "1G") and server.cpus_of(1) == HOUSEKEEPING
     with server.watching("pages", "partition", "slices", "system_cpus"):
         for old, new, message in (
             ("confine", "confine\nhousekeeping=os=eth9", "'os=eth9' selects nothing"),

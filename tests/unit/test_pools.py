@@ -7,7 +7,7 @@ import pytest
 from tests.support import machines
 from tests.support.kernel import Killed
 from tests.support.planning import failures, plan, problems, start
-from tuned_epyc.host import reconciler, service_files
+from tuned_epyc.host import facts, reconciler, service_files
 from tuned_epyc.machine.cpuset import pack, parse
 from tuned_epyc.observe import occupancy
 from tuned_epyc.policy.pending import Cause
@@ -218,7 +218,8 @@ def test_which_units_a_line_names(lines, members):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("units.db=dv", "did you mean db.service?"),
+        ("units.db=dbb", "did you mean db.service?"),
+        ("units.db=postgresql", "enters the pool; write ?postgresql.service"),
         ("units.db=db.timer", "cannot be put in a pool"),
         ("units.db=user-1000.slice", "no top-level slice"),
         ("units.db=../x", "is no unit's name"),
@@ -326,3 +327,48 @@ def test_a_pool_without_an_online_cpu_fails_verify(host):
     keeper = start(host, pools("confine", ""))
     host.set_online(pack(ALL - DB))
     assert any("all its CPUs are offline" in failure for failure in failures(keeper))
+
+
+VMS = "pool.a=1 core\npool.vm=1 core\nunits.vm=machine.slice db"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ("pool.vm=1 core\nunits.vm=machines.slice db", "did you mean machine.slice?"),
+        ("pool.vm=1 core\npool.new=80 cores\nunits.new=machine.slice db", "pool.new"),
+        ("pool.vms=1 core\nunits.vms=machine.slice", "while machine.slice is in use"),
+        ("pool.my-vm=1 core\nunits.my-vm=machine.slice db", "a pool's name has"),
+        ("pool.vm=7\nunits.vm=machine.slice db", "write 7 cores, or 7-7 for that CPU"),
+    ],
+)
+def test_no_mistake_takes_a_slice_out_of_its_pool(edit, message):
+    known = {
+        "units": {**UNITS, "machine.slice": "machine.slice"},
+        "busy_slices": frozenset(["machine.slice"]),
+    }
+
+    def cpus_of_vms(planned):
+        return [own.cpus for own in planned.of(Slice) if own.name == "machine.slice"]
+
+    wrong = good = plan(pools("confine", VMS), machines.epyc(), **known)
+    for _ in range(2):
+        wrong = plan(pools("confine", edit), machines.epyc(), wrong, **known)
+        assert message in problems(wrong) and cpus_of_vms(wrong) == cpus_of_vms(good) != []
+        assert {own.pool for own in wrong.of(PoolService)} <= {"vm"}
+
+
+def test_a_top_level_slice_with_work_counts_as_busy(host, small_machine):
+    host.add_thread(300, "qemu", ALL, "/machine.slice")
+    assert "machine.slice" in facts.gather(host, small_machine).busy_slices
+
+
+@pytest.mark.parametrize("header", ["", "[variables]\n", "[sysctl]\n"])
+def test_pool_lines_that_have_lost_their_header_change_nothing(host, daemon, child, header):
+    child("[epyc_partition]\npool.db=l3:1", "epyc-latency")
+    daemon.switch("mine")
+    tuned = host.state()
+    child(f"{header}pool.db=l3:1", "epyc-latency")
+    daemon.restart()
+    assert host.state() == tuned and not daemon.verify()
+    assert "put it under [epyc_partition]" in str(daemon.errors)

@@ -112,7 +112,7 @@ def test_spread_leaves_whole_l3s_to_the_pools_that_need_them():
         ("101%", "up to 100%"),
         ("1 l3 per l3", "write per numa or per package"),
         ("4 cores per l3", "the l3 of CPUs 0-3: asked for 4 cores, with 3 free"),
-        ("4 cores spraed", "an amount is written"),
+        ("4 cores spraed", "is no amount; write N cores"),
     ],
 )
 def test_mistakes(request_text, message):

@@ -237,9 +237,15 @@ COMMANDS = {
         (
             Argument("--root", "for packagers: only copy the files, under here", metavar="DIR"),
             Argument(
-                "--site-dir", "the directory with the tuned package (default: ask)", metavar="DIR"
+                "--site-dir",
+                "the directory with the tuned package (default: this host's)",
+                metavar="DIR",
             ),
-            _repeated("--profile-dir", "DIR", "where the profiles go (default: ask)"),
+            _repeated(
+                "--profile-dir",
+                "DIR",
+                "where the profiles go (default: where this host's TuneD looks)",
+            ),
         ),
     ),
     "uninstall": Command(

@@ -69,6 +69,8 @@ def page_room(host: Host, machine: Machine) -> dict[int, int]:
 def _slices_in_use(host: Host) -> frozenset[str]:
     """At a boot no service runs yet, but each already requires its slice."""
     systemd, used = Systemd(host), set(cgroups.busy_pool_slices(host))
+    top_level = cgroups.slices(host, cgroups.ROOT)
+    used |= {unit for unit in top_level if cgroups.is_populated(host, cgroups.folder_of(unit))}
     if systemd.is_running:
         with contextlib.suppress(HostError):  # The apply reports that systemd is away.
             idle = systemd.loaded(pool_slice("*")) - used

@@ -29,7 +29,8 @@ def running(tree: Tree) -> dict[str, str]:
 
 def known(tree: Tree) -> dict[str, str]:
     """Gives the real name of each service and slice, by that name and by each alias."""
-    found = {name: name for name in (*running(tree), *cgroups.slices(tree, cgroups.ROOT))}
+    # The first container or VM makes machine.slice, even where it has no file.
+    found = {n: n for n in (*running(tree), *cgroups.slices(tree, cgroups.ROOT), "machine.slice")}
     for folder in _FOLDERS:
         for name in tree.entries(folder):
             if name.endswith(".wants"):  # An instance has no file, and is enabled here.

@@ -14,7 +14,7 @@ from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.layout import divide
 from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Layout, pool_role
-from tuned_epyc.policy.requests import Request, parse_without_roles
+from tuned_epyc.policy.requests import Request, is_amount, parse_without_roles
 from tuned_epyc.policy.settings import (
     Confinement,
     CpuMask,
@@ -147,23 +147,37 @@ def _requests(draft: Draft, options: Options) -> dict[str, Request | None]:
     }
     for name in options.members(POOL):
         try:
-            requests[pool_role(name)] = options.get(POOL, name)
+            requests[pool_role(name)] = _request_of(draft, options, name)
         except InputError as error:
             draft.problem(options.section, error, f"pool.{name}")
             requests.update({} if name == LEFTOVER_POOL else {pool_role(name): None})
     return requests
 
 
+def _request_of(draft: Draft, options: Options, name: str) -> Request | None:
+    """An edit from 8 cores to 16 more likely lacks a word than asks for CPU 16."""
+    request, before = options.get(POOL, name), draft.allotments.get(pool_role(name))
+    if request and request.text.isdecimal() and before and is_amount(before.request):
+        number = request.text
+        raise InputError(
+            f"pool.{name}={number}: that is CPU {number} alone, where it had {before.request}; "
+            f"write {number} cores, or {number}-{number} for that CPU"
+        )
+    return request
+
+
 def _replaced_pools_in_use(draft: Draft, options: Options) -> list[str]:
-    """A line that goes as another comes may be a slip in its name, so running work stays put."""
+    """Gives the busy pools whose line went as another came. That new name may be a typo."""
     before, listed = draft.previous.allotments, options.members(POOL)
     has_new_name = any(pool_role(name) not in before for name in listed)
-    roles = []
+    roles, members = [], units.earlier_members(draft.previous)
     for name in draft.previous.layout.pools if draft.profile == draft.previous.profile else ():
-        role, unit = pool_role(name), pool_slice(name)
+        role = pool_role(name)
         if name in (*listed, LEFTOVER_POOL) or role not in before:
             continue
-        if unit in draft.facts.busy_slices and (has_new_name or not before[role].is_listed):
+        own = (pool_slice(name), *(unit for unit, pool in members.items() if pool == name))
+        unit = next((unit for unit in own if unit in draft.facts.busy_slices), "")
+        if unit and (has_new_name or not before[role].is_listed):
             message = (
                 f"pool.{name} is gone from the profile, and keeps its CPUs while {unit} is in "
                 "use; put the line back, or move its services and apply the profile again"
@@ -207,8 +221,9 @@ def _unplaced_pools(draft: Draft, options: Options) -> list[str]:
 
 
 def _mind_manager_affinity(draft: Draft, section: str) -> None:
-    """Under steer, the leftover pool alone may never be used. Verify tells if it is."""
+    """Plans for a CPUAffinity= in system.conf, which narrows the services in a pool."""
     inherited, layout = draft.facts.manager_cpus, draft.layout
+    # Under steer, the leftover pool alone may never be used. Verify tells if it is.
     is_unused = layout.isolation == "steer" and [*layout.pools] == [LEFTOVER_POOL]
     if not inherited or layout.isolation == "evict":
         return

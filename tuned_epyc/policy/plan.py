@@ -190,7 +190,7 @@ class Facts:
     # The real name of each unit, by its name or alias. A machine from a file has None.
     units: Mapping[str, str] | None = None
     manager_cpus: CpuSet = NO_CPUS  # The CPUAffinity= of system.conf, if it has one.
-    busy_slices: frozenset[str] = frozenset()  # Work runs in these pools, or is set up to.
+    busy_slices: frozenset[str] = frozenset()  # Work runs in these, or is set up to.
     offline_cpus: CpuSet = NO_CPUS
     # By plugin: what its driver has found. It looks only if the profile has that plugin.
     surveys: Mapping[str, Any] = field(default_factory=dict)

@@ -72,7 +72,7 @@ def make_plan(profile: Profile, machine: Machine, facts: Facts, previous: Plan =
 
 
 def moved_by_repack(plan: Plan, machine: Machine) -> list[str]:
-    """These roles would get other CPUs afresh. With CPUs or devices away, none counts."""
+    """Gives the roles that repack would move, or none while CPUs or devices are missing."""
     own = tuple(section for section in plan.sections if section.plugin == "epyc_partition")
     fresh = make_plan(Profile(plan.profile, own), machine, Facts())
     roles = plan.layout.whole_roles

@@ -60,7 +60,7 @@ def plan(draft: Draft, options: Options, unplaced: Sequence[str]) -> None:
         draft.settings += [
             PoolService(
                 section,
-                "adding or removing it reloads systemd",
+                f"units.{pool}",
                 name,
                 layout.pools.get(pool, NO_CPUS),
                 pool,
@@ -111,10 +111,11 @@ def _partition(draft: Draft, pool: str) -> str:
 
 
 def _pool_left_to_parent(layout: Layout) -> str | None:
-    """It has the balancer of epyc.slice to itself, where nothing could start without its CPUs.
+    """Gives the pool that needs no partition, since it has the balancer of epyc.slice to itself.
 
-    Slices that are no pool share the leftover pool's CPUs, so that one always stays. Unused
-    siblings stay too, and would spoil the balancer of any other.
+    Nothing could start in epyc.slice without its CPUs. Slices that are no pool share the leftover
+    pool's CPUs, so that one always stays. Unused siblings stay too, and would spoil the balancer
+    of any other.
     """
     held = [pool for pool in layout.pools if pool not in (*layout.homes, *layout.unbalanced)]
     if LEFTOVER_POOL in held:

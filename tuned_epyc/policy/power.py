@@ -181,7 +181,7 @@ def _kernel_value(name: str, value: object, scaling: Scaling | None) -> str:
         )
     if isinstance(value, bool):
         if scaling and not scaling.has_boost:
-            raise FitError("it needs Linux 6.6, and boost on for the host; remove that line")
+            raise FitError("it needs a boost file for each CPU, and the host's boost on; remove it")
         return str(int(value))
     if scaling and name == "epp" and not scaling.preferences:
         raise FitError("it needs amd-pstate in active mode; boot with amd_pstate=active")

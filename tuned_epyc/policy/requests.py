@@ -74,12 +74,18 @@ class Request(NamedTuple):
         return frozenset(taken)
 
 
+def is_amount(text: str) -> bool:
+    return bool(_AMOUNT.fullmatch(text))
+
+
 def parse(text: str, parse_selector: Callable[[str], Selector] = selectors.parse) -> Request:
     text = values.clean(text)
     if not (match := _AMOUNT.fullmatch(text)):
         try:
             return Request(text, parse_selector(text))
         except InputError as error:
+            if re.match(r"[0-9.]+ ?%?(?: [a-z]+\b(?![:=-])|%)", text, re.IGNORECASE):
+                raise InputError(f"{quote(text)} is no amount; write {_FORMS}") from None
             raise InputError(f"{error}; an amount is written {_FORMS}") from None
     unit, per = (match["unit"] or "core").lower(), (match["per"] or "").lower()
     kinds = ("numa", "package") if unit == "l3" else ("l3", "numa", "package")

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from tuned_epyc.errors import ConflictError, InputError, WaitingError, quote, suggestion
+from tuned_epyc.errors import ConflictError, InputError, WaitingError, quote
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
-from tuned_epyc.policy.plan import Plan
+from tuned_epyc.policy.plan import Plan, pool_role
 from tuned_epyc.policy.settings import PoolService, Slice, is_own_slice
 
 MAX_GLOBS = 1024
@@ -107,13 +107,23 @@ def check_consistent(options: Options) -> None:
 
 
 def members(draft: Draft, options: Options) -> dict[str, list[str]]:
-    """Gives the units of each pool. A line that may have a typo keeps the units that it had."""
+    """Gives the units of each pool. No unit leaves its pool over what may be a mistake."""
     found = {pair: _units_of(draft, options.section, *pair) for pair in globs(options)}
     doubtful = {pool for (pool, _), units in found.items() if units is None}
+    placed, before = draft.layout.pools, earlier_members(draft.previous)
+    earlier = {unit: pool for unit, pool in before.items() if pool in placed or pool in doubtful}
+    # A slice moves at once, while a service stays where it runs until its restart.
+    listed = {pool for pool in placed if draft.allotments[pool_role(pool)].is_listed}
     claims = [
-        (u, pool) for (pool, _), own in found.items() if pool not in doubtful for u in own or ()
+        (u, pool) for u, pool in earlier.items() if pool not in listed and u.endswith(".slice")
     ]
-    claims += [(unit, pool) for unit, pool in _earlier_members(draft).items() if pool in doubtful]
+    claims += [
+        (unit, pool if pool in placed else earlier.get(unit, pool))
+        for (pool, _), own in found.items()
+        if pool not in doubtful
+        for unit in own or ()
+    ]
+    claims += [(unit, pool) for unit, pool in earlier.items() if pool in doubtful]
     by_pool = defaultdict(list)
     for unit, pool in sorted(dict(reversed(claims)).items()):
         by_pool[pool].append(unit)
@@ -125,11 +135,11 @@ def _units_of(draft: Draft, section: str, pool: str, glob: Glob) -> list[str] | 
     known, key = draft.facts.units, _FOUND + glob.text
     found = _find(glob, known or {})
     draft.last_found[key] = found[:1] or [*draft.previous.last_found.get(key, ())]
-    # systemd makes a slice on demand, so a slice needs no file.
-    is_excused = glob.is_optional or (glob.is_plain_name and glob.text.endswith(".slice"))
-    if known is not None and not draft.last_found[key] and not is_excused:
-        hint = f"{suggestion(glob.text, known)} " if known else ""
-        message = f"{quote(glob.text)} finds no unit; {hint}Write ?{glob.text} if it may be missing"
+    if known is not None and not draft.last_found[key] and not glob.is_optional:
+        message = (
+            f"{quote(glob.text)} finds no unit, so no new unit of this line enters the pool; "
+            f"{_guess(glob.text, known)}write ?{glob.text} if it may be missing"
+        )
         draft.problem(
             section, WaitingError(message, glob.text).about(f"units.{pool}"), f"units.{pool}"
         )
@@ -137,6 +147,14 @@ def _units_of(draft: Draft, section: str, pool: str, glob: Glob) -> list[str] | 
     # A drop-in can wait for a unit that is installed or started later.
     awaited = Glob(glob.text.replace("@*.", "@."), False)
     return found or ([awaited.text] if awaited.is_plain_name else [])
+
+
+def _guess(name: str, known: Mapping[str, str]) -> str:
+    import difflib  # Only mistakes pay for this import.
+
+    stems = {unit.rpartition(".")[0]: unit for unit in known}
+    close = difflib.get_close_matches(name.rpartition(".")[0], stems, 1)
+    return f"did you mean {stems[close[0]]}? Otherwise " if close else ""
 
 
 def _find(glob: Glob, known: Mapping[str, str]) -> list[str]:
@@ -148,8 +166,7 @@ def _find(glob: Glob, known: Mapping[str, str]) -> list[str]:
     return sorted(unit for unit in found if unit.endswith(".service") or _is_top_level_slice(unit))
 
 
-def _earlier_members(draft: Draft) -> dict[str, str]:
-    previous = draft.previous
+def earlier_members(previous: Plan) -> dict[str, str]:
     pool_by_cpus = {cpus: pool for pool, cpus in previous.layout.pools.items()}
     return {
         **{s.name: pool_by_cpus[s.cpus] for s in previous.of(Slice) if not is_own_slice(s.name)},

@@ -75,7 +75,7 @@ def isolcpus(exam: Exam) -> Iterator[Advice]:
             "isolcpus",
             f"CPUs {cpus} have no load balancing, and cannot be in a confined pool",
             f"the kernel was booted with {words}",
-            "remove that argument, and use epyc_isolation=confine with the epyc-boot profile",
+            "remove that argument, and use epyc_isolation=evict with the epyc-boot profile",
         )
 
 
