@@ -1,8 +1,10 @@
 """epyc_cache and queues, on a fake resctrl and a fake NIC."""
 
+import errno
 import fcntl
 import json
 import random
+from unittest.mock import patch
 
 import pytest
 
@@ -188,6 +190,17 @@ def nic_host(make_host):
     host = make_host(machines.with_device(machines.epyc(), "eth0", 0, 8), "6.12", EquippedHost)
     host.give_channels("eth0", 8)
     return host
+
+
+def test_a_restore_of_queues_that_was_refused_restarts_no_link_later(nic_host):
+    host = nic_host
+    start(host, "[epyc_irq]\nqueues=3").stop()
+    with patch.object(host, "ask_link", side_effect=OSError(errno.EINVAL, "Invalid argument")):
+        keeper = start(host, "[epyc_irq]")
+    keeper.keep_up(Cause.RECHECK)
+    assert host.channels["eth0"] == [8, 3]
+    reconciler.restore(host)
+    assert host.channels["eth0"] == [8, 8]
 
 
 def test_queues_come_before_irqs_and_maps_and_change_only_once(nic_host):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tuned_epyc.errors import HostError
@@ -43,6 +44,11 @@ class QueueDriver(ValueDriver[Queues]):
             self._set(setting.link, now._replace(rx=0, tx=0, combined=count))
         else:
             self._set(setting.link, now._replace(rx=min(count, most.rx), tx=min(count, most.tx)))
+
+    def release(self, kept: Sequence[Queues]) -> None:
+        """A change of queues restarts the link, so one that was refused waits for an apply."""
+        if not self.context.is_update:
+            super().release(kept)
 
     def restore(self, key: str, original: dict[str, Any]) -> None:
         link = link_with_index(self.host, int(key.split()[1]))
