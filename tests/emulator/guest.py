@@ -209,6 +209,8 @@ def saved_installation(release, shape, package):
     def build(folder):
         with Guest(release, shape, booted) as guest:
             guest.run(f"dpkg -i {guest.upload(package)}")
+            # On the emulator's dies, this driver of Linux 5.10 can crash when a CPU goes offline.
+            guest.run("echo blacklist rapl >/etc/modprobe.d/rapl.conf; rmmod rapl || true")
             guest.run("for nic in /sys/class/net/en*; do ip link set ${nic##*/} up; done")
             guest.save(folder)
 

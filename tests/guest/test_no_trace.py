@@ -134,7 +134,6 @@ def test_xps_maps_and_napi_threads_follow_their_irqs(server):
     nic = server.plug_nic()
     map_queues(server, nic)
     server.activate("epyc-latency")
-    server.run(f"echo 1 >/sys/class/net/{nic}/threaded")
     irqs = server.get("irqs")
     homes = [irqs[f"{nic}-rxtx-{queue}"] for queue in range(8)]
     masks = server.run(f"cat /sys/class/net/{nic}/queues/tx-[0-7]/xps_cpus").split()
@@ -143,16 +142,20 @@ def test_xps_maps_and_napi_threads_follow_their_irqs(server):
         *ALL
     }
 
+    server.run(f"echo 1 >/sys/class/net/{nic}/queues/tx-5/xps_cpus")
+    assert "queue 5 has CPUs 0" in server.verify_errors()
+    if server.release == "bullseye":
+        return  # Threaded NAPI came with Linux 5.12.
+    server.activate("epyc-latency")
+    server.run(f"echo 1 >/sys/class/net/{nic}/threaded")
+
     def napi(threads):
         return [cpus for name, cpus in sorted(threads.items()) if name.startswith("napi/")]
 
     server.eventually("kernel_threads", lambda threads: napi(threads) == homes, seconds=10)
     server.verify()
-    server.run(
-        f"echo 1 >/sys/class/net/{nic}/queues/tx-5/xps_cpus; taskset -pc 7 $(pgrep -n ^napi/)"
-    )
-    errors = server.verify_errors()
-    assert "queue 5 has CPUs 0" in errors and f"NAPI threads of {nic}" in errors
+    server.run("taskset -pc 7 $(pgrep -n ^napi/)")
+    assert f"NAPI threads of {nic}" in server.verify_errors()
     server.off()
     assert napi(server.get("kernel_threads")) == [ALL] * 8
 

@@ -159,23 +159,28 @@ def test_units_under_confine_wait_for_a_restart_and_may_use_deadline(server):
 
 @pytest.mark.sampled("bookworm", "trixie")
 def test_work_may_span_pools_and_a_slice_may_own_them_all(server):
+    def assert_deadline_works(pool):
+        if server.has_partitions:
+            server.run(f"tuned-epyc run --pool {pool} -- {DEADLINE}")
+
     server.child("epyc-latency", "[epyc_partition]\nisolation=confine\npool.a=4-7\npool.b=12-13")
     server.activate("mine")
     show = "grep Cpus_allowed_list /proc/self/status"
     assert server.run(f"tuned-epyc run --cpus 'pool:a pool:b' -- {show}").endswith("4-7,12-13")
     server.verify()
-    server.run(f"tuned-epyc run --pool a -- {DEADLINE}")
+    assert_deadline_works("a")
     server.child("epyc-latency", "[epyc_partition]\nisolation=confine\npool.a=4-7\npool.b=12-15")
     server.activate("mine")
     assert server.run(f"tuned-epyc run --cpus 'pool:a pool:b' -- {show}").endswith("4-7,12-15")
     server.verify()
     for pool in "ab":
-        server.run(f"tuned-epyc run --pool {pool} -- {DEADLINE}")
+        assert_deadline_works(pool)
     quiet = "pool.a=4-7\npool.b=12-13\nquiet.a=on\nquiet.isolated=on"
     server.child("epyc-latency", f"[epyc_partition]\nisolation=confine\n{quiet}")
     server.activate("mine")
-    assert server.get("quiet")["stopped"] == [4, 5, 6, 7, 14, 15] * (server.release != "bookworm")
-    server.run(f"tuned-epyc run --pool a -- {DEADLINE}")
+    has_fair_server = server.release.startswith("trixie")
+    assert server.get("quiet")["stopped"] == [4, 5, 6, 7, 14, 15] * has_fair_server
+    assert_deadline_works("a")
 
     box = server.service("box", Slice="machine.slice")
     server.child(
