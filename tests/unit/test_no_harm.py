@@ -83,7 +83,8 @@ def test_run_saves_the_pins_that_the_daemon_has_not_seen(host, command, monkeypa
     monkeypatch.setattr(
         "os.execvpe", lambda *_: host.start_service(200, "db", "epyc-isolated.slice") or 0
     )
-    command("run", "--pool", "isolated", "--", "true")
+    command("run", "--pool", "pool:isolated", "--", "true")
+    assert "--pool 'db': there is no such pool" in command("run", "--pool", "db", "true", status=2)
     keeper.keep_up()
     assert host.affinity(100) == {3, 11}
 

@@ -91,14 +91,14 @@ def request_of(arguments: Namespace) -> Request:
     return parse_flag("--cpus", arguments.cpus, requests.parse)
 
 
-def request_for_run(arguments: Namespace) -> Request:
-    """Reads --cpus or --pool. It leaves the bare name of a pool in the arguments."""
+def request_and_pool(arguments: Namespace, plan: Plan | None) -> tuple[Request, str | None]:
+    """Reads --cpus, which names no pool, or else --pool."""
     from tuned_epyc.policy import requests
 
     if arguments.cpus:
-        return request_of(arguments)
-    arguments.pool = pool_named(required_plan(), arguments.pool)
-    return requests.parse(f"pool:{arguments.pool}")
+        return request_of(arguments), None
+    pool = pool_named(plan or required_plan(), arguments.pool)
+    return requests.parse(f"pool:{pool}"), pool
 
 
 def host_for_root(arguments: Namespace) -> Host:

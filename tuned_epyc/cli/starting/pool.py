@@ -20,10 +20,11 @@ from tuned_epyc.policy.settings import POOLS_SLICE, Slice
 
 def prepare(arguments: Namespace, command: list[str]) -> list[str]:
     """Gives the command with the programs that must come before it."""
-    request = inputs.request_for_run(arguments)
-    machine, plan = source.load("/", devices=request.where.needs_devices), inputs.active_plan()
+    plan = inputs.active_plan()
+    request, pool = inputs.request_and_pool(arguments, plan)
+    machine = source.load("/", devices=request.where.needs_devices)
     cpus = inputs.select(request, machine, plan)
-    host, unit = Host(), _slice(plan, arguments.pool, cpus)
+    host, unit = Host(), _slice(plan, pool, cpus)
     command = [*memory_policy(machine, cpus, arguments.memory), *command]
     if unit:
         _save_pins(host)

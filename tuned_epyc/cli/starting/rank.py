@@ -40,8 +40,9 @@ def _work_cpus(arguments: Namespace, host: Host, machine: Machine, allowed: CpuS
         return job.cpus_for_work(host, allowed)
     from tuned_epyc.cli import inputs  # Reading the whole plan is slow.
 
-    request = inputs.request_for_run(arguments)
-    named = inputs.select(request, machine, inputs.active_plan(), within=allowed)
+    plan = inputs.active_plan()
+    request, _ = inputs.request_and_pool(arguments, plan)
+    named = inputs.select(request, machine, plan, within=allowed)
     if not (cpus := named & allowed):
         raise FitError(f"the job has CPUs {pack(allowed)}, and none of {pack(named)}; name others")
     return job.cpus_for_work(host, cpus)
