@@ -65,7 +65,7 @@ def test_units_under_evict_through_restart_hotplug_boot_and_rollback(server):
     db, feed, box = start_work(server)
     plain, poller = server.service("plain"), server.pin("poller", "6")
     own = server.pin("own", "0-3,8-11")
-    assert "reloads systemd" in server.run("tuned-epyc plan mine")
+    assert "systemd: is reloaded" in server.run("tuned-epyc plan mine")
 
     said = server.profile("mine")
     if has_remote_partitions:  # Only its slice reaches a pool that is not balanced.
