@@ -284,6 +284,7 @@ def test_a_mistake_keeps_the_pools_and_the_pages(quiet_server):
     server.child("epyc-latency", right)
     server.activate("mine")
     assert server.get("pages") == pages(1, "1G") and server.cpus_of(1) == HOUSEKEEPING
+    assert server.get("partition") == ("root" if server.has_partitions else "member")
     with server.watching("pages", "partition", "slices", "system_cpus"):
         for old, new, message in (
             ("confine", "confine\nhousekeeping=os=eth9", "'os=eth9' selects nothing"),
