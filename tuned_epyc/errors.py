@@ -86,7 +86,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def suggestion(wrong: str, names: Iterable[str]) -> str:
+def closest(wrong: str, names: Iterable[str], likeness: float = 0) -> str | None:
+    """Gives the name that was most likely meant, if one is that much alike, from 0 to 1."""
     import difflib  # Only mistakes pay for this import.
 
-    return f"did you mean {difflib.get_close_matches(wrong[:80], list(names), 1, 0)[0]}?"
+    return next(iter(difflib.get_close_matches(wrong[:80], list(names), 1, likeness)), None)
+
+
+def suggestion(wrong: str, names: Iterable[str]) -> str:
+    return f"did you mean {closest(wrong, names)}?"

@@ -76,6 +76,10 @@ def after(*edits, machine=WIDE):
         ("memory.db", "memory.bd", "there is no such pool"),
         ("[epyc_partition]", "[epic_partition]", "add type=epyc_partition"),
         ("[epyc_partition]", "[pools]\ntype=epyc_partition", "only one epyc_partition section"),
+        ("[epyc_partition]", "[epyc_partition]\nenabled=ture", "enabled='ture': TuneD knows only"),
+        ("[epyc_hugepages]", "[epyc_hugepages]\nenabled=yes", "enabled='yes': TuneD knows only"),
+        ("type=epyc_irq", "type=epyc_irq\nenabled=TRUE", "enabled='TRUE': TuneD knows only"),
+        ("type=epyc_irq", "type=epyc_irq\nEnabled=false", "Enabled='false': TuneD knows only"),
         ("[epyc_hugepages]", "[epic_hugepages]", "may be meant for it"),
         ("[epyc_numa]", "[epyc numa]", "add type=epyc_numa"),
         ("ksm=on", "kms=on\nbalancing=off", "did you mean ksm?"),
@@ -117,6 +121,13 @@ def test_a_mistake_changes_nothing(host, daemon, child, working, old, new, messa
 def test_a_wrong_section_that_had_no_settings_gets_none(small_machine, text):
     planned = plan(text, small_machine)
     assert planned.settings == () and len(planned.problems) == 1
+
+
+@pytest.mark.parametrize("word", ["false", "False", "0", "NO", "'off'", ""])
+def test_a_section_can_be_turned_off(host, daemon, child, working, word):
+    child(GOOD.replace("ksm=on", f"ksm=on\nenabled={word}"), "epyc-virtual-host")
+    daemon.switch("mine")
+    assert daemon.verify() and host.get("/sys/kernel/mm/ksm/run") == "0"
 
 
 def test_a_slip_in_the_name_of_a_pool_in_use_moves_no_work(host, daemon, child, working):

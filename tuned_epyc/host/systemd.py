@@ -52,13 +52,11 @@ class Systemd:
 
     def loaded(self, *patterns: str) -> set[str]:
         """These units are in systemd's memory, so it will not read their files again."""
-        units = self.call("ListUnitsByPatterns", "asas", [], [*patterns]) if patterns else []
-        return {str(name) for name, _, state, *_ in units if state == "loaded"}
+        return self._units([], patterns) if patterns else set()
 
     def starting(self) -> set[str]:
         """Gives the services whose ExecStartPre= runs, which have no main process yet."""
-        units = self.call("ListUnitsByPatterns", "asas", ["condition", "start-pre"], ["*.service"])
-        return {str(name) for name, *_ in units}
+        return self._units(["condition", "start-pre"], ["*.service"])
 
     def activity(self, unit: str) -> Activity:
         """Reads state and job in one call, since another job can replace it at any moment."""
@@ -99,6 +97,10 @@ class Systemd:
     def call(self, method: str, signature: str, *arguments: object) -> Any:
         words = _MANAGER, f"{SYSTEMD}.Manager", method, signature
         return self._patiently(lambda: self._host.call_systemd(*words, *arguments))
+
+    def _units(self, states: Sequence[str], patterns: Sequence[str]) -> set[str]:
+        units = self.call("ListUnitsByPatterns", "asas", [*states], [*patterns])
+        return {str(name) for name, _, load_state, *_ in units if load_state == "loaded"}
 
     def _ask(self, method: str, units: Sequence[str], mode: str = "replace") -> None:
         for unit in units:

@@ -37,6 +37,7 @@ def run(text: str) -> str:
         if name == "order":
             variables_file.check_order(section)
         elif name == "read":
+            loader.keep_sections_disabled_by_mistake(load)
             variables_file.substitute(section, may_be_missing=_has_defaults(load.profile, defined))
             report.notes += variables_file.check_replaced(load)
         else:

@@ -11,7 +11,7 @@ import copy
 import inspect
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType
@@ -64,7 +64,12 @@ class Load(NamedTuple):
 
     profile: LoadedProfile
     parts: Sequence[LoadedProfile]  # Parents come before their children.
-    names: Sequence[str]  # The same parts, but children come first.
+    paths: Sequence[str]  # The files of the same parts, but children come first.
+    read: Callable[[str], Mapping[str, Mapping[str, str]]]  # Gives a file's sections as written.
+
+    @property
+    def names(self) -> list[str]:
+        return [os.path.basename(os.path.dirname(path)) for path in self.paths]
 
 
 class _Part(NamedTuple):
@@ -88,6 +93,7 @@ _DISABLE = _Part("daemon.controller", "disable", (), "tuned-adm off is taken for
 _PLUGINS = "the plugins do not work"
 _PARTS = (
     *(_LOAD, _DEFINE, _APPLY, _VERIFY, _SWITCH, _RELOAD, _DISABLE),
+    _Part("profiles.loader", "_load_config_data", (), "a slip in enabled= turns a section off"),
     _Part("plugins.base", "__init__", ("_global_cfg",), _PLUGINS),
     _Part("plugins.base", "create_instance", ("_get_effective_options",), _PLUGINS),
     _Part("plugins.base", "_execute_all_non_device_commands", ("_variables",), _PLUGINS),
@@ -128,8 +134,8 @@ def load_in_progress() -> Load | None:
     call = _in_this_thread(_LOAD)
     if not call or not call.keys() >= {*_LOAD.names}:
         return None
-    names = [os.path.basename(os.path.dirname(path)) for path in call["processed_files"]]
-    return Load(call["final_profile"], call["profiles"], names)
+    read: Any = getattr(call["self"], "_load_config_data", lambda _: {})
+    return Load(call["final_profile"], call["profiles"], call["processed_files"], read)
 
 
 def is_loading() -> bool:

@@ -19,8 +19,8 @@ from tuned.profiles.variables import Variables as StockVariables
 from tuned_epyc.errors import InputError, quote
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.plugins import internals, locate
-from tuned_epyc.plugins.internals import LoadedProfile, Unit, Variables
-from tuned_epyc.policy import power, rivals
+from tuned_epyc.plugins.internals import Load, LoadedProfile, Unit, Variables
+from tuned_epyc.policy import power, rivals, values
 from tuned_epyc.policy.plan import Profile, Section
 from tuned_epyc.policy.planner import POLICIES
 from tuned_epyc.policy.settings import Power
@@ -28,13 +28,15 @@ from tuned_epyc.policy.settings import Power
 # Set while the command plans. In the daemon it stays unset, and each call reads the host anew.
 planned_machine: ContextVar[Machine | None] = ContextVar("planned_machine", default=None)
 _DEVICE_OPTIONS = ("devices_udev_regex", "script_pre", "script_post")
+_TRUE_TO_TUNED = ("True", "true", "1")
 
 
 class _Unevaluated(StockVariables):  # type: ignore[misc]
     """Variables may run commands, and refuse a profile."""
 
-    def add_from_cfg(self, cfg: object) -> None:
-        pass
+    def add_from_cfg(self, cfg: Mapping[str, str]) -> None:
+        if "_epyc_read" in cfg and (load := internals.load_in_progress()):  # As epyc-base would.
+            keep_sections_disabled_by_mistake(load)
 
 
 class _WithoutCommands(StockVariables):  # type: ignore[misc]
@@ -80,6 +82,16 @@ def _load(names: str, folders: Sequence[str], variables: Variables) -> LoadedPro
         raise InputError(f"cannot load {names}: {why}") from None
     except Exception as error:  # noqa: BLE001 - TuneD lets its parsers' errors through.
         raise InputError(f"cannot load {names}: {error}") from None
+
+
+def keep_sections_disabled_by_mistake(load: Load) -> None:
+    """TuneD takes enabled=yes, or any slip, for false. Left among the options, it is reported."""
+    for unit in load.profile.units.values():
+        if unit.type in POLICIES and not unit.enabled:
+            for path in load.paths:
+                text = load.read(path).get(unit.name, {}).get("enabled", "")
+                if text not in _TRUE_TO_TUNED and not values.is_off(str(text)):
+                    unit.enabled, unit.options["enabled"] = True, str(text)
 
 
 def plugins_used(names: str) -> frozenset[str]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cache
 
-from tuned_epyc.errors import InputError, quote, some
+from tuned_epyc.errors import InputError, closest, quote, some
 from tuned_epyc.plugins.internals import Load
 from tuned_epyc.plugins.loader import planned_machine
 from tuned_epyc.plugins.session import say
@@ -31,7 +30,7 @@ def substitute(section: MutableMapping[str, str], *, may_be_missing: bool) -> No
     with open(section["include"], "w", encoding="utf-8") as copy:
         for name in section:
             variables.real_name(name, typed=False)
-            is_near = difflib.get_close_matches(name.lower()[:80], ["include"], 1, 0.85)
+            is_near = closest(name.lower(), ["include"], 0.85)
             if is_near and name != "include" and section[name].startswith("/"):
                 raise InputError(f"[variables] has {quote(name)}; did you mean include?")
         check_order(section)

@@ -39,6 +39,14 @@ class Option(Generic[T]):
             raise error.about(f"{name}={quote(text)}") from None
 
 
+def _unknown(section: Section, written: str, name: str, known: Sequence[Option[Any]]) -> InputError:
+    if name == "enabled":
+        line = f"{written}={quote(section.options[written])}"
+        return InputError(f"{line}: TuneD knows only enabled=true and enabled=false, in lower case")
+    hint = suggestion(name, (option.name for option in known))
+    return UnknownNameError(f"{quote(written)} is no option of {section.plugin}; {hint}")
+
+
 class Options:
     """Parses the options of one section. A policy is given only those without mistakes."""
 
@@ -51,9 +59,7 @@ class Options:
             stem, dot, member = written.partition(".")
             name, option = stem.lower() + dot + member, by_stem.get((stem.lower(), dot))
             if not option or (dot and not member):
-                hint = suggestion(name, (option.name for option in known))
-                message = f"{quote(written)} is no option of {section.plugin}; {hint}"
-                self.mistakes.append(UnknownNameError(message))
+                self.mistakes.append(_unknown(section, written, name, known))
                 continue
             try:
                 self._values[name] = option.read(written, text)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from tuned_epyc.errors import ConflictError, InputError, WaitingError, quote
+from tuned_epyc.errors import ConflictError, InputError, WaitingError, closest, quote
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.plan import Plan, pool_role
@@ -150,11 +150,9 @@ def _units_of(draft: Draft, section: str, pool: str, glob: Glob) -> list[str] | 
 
 
 def _guess(name: str, known: Mapping[str, str]) -> str:
-    import difflib  # Only mistakes pay for this import.
-
     stems = {unit.rpartition(".")[0]: unit for unit in known}
-    close = difflib.get_close_matches(name.rpartition(".")[0], stems, 1)
-    return f"did you mean {stems[close[0]]}? Otherwise " if close else ""
+    close = closest(name.rpartition(".")[0], stems, 0.6)
+    return f"did you mean {stems[close]}? Otherwise " if close else ""
 
 
 def _find(glob: Glob, known: Mapping[str, str]) -> list[str]:

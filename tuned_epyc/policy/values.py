@@ -35,6 +35,10 @@ def switch(text: str) -> bool:
     return _ANSWERS[text.lower()]
 
 
+def is_off(text: str) -> bool:
+    return not _ANSWERS.get(clean(text).lower() or "off", True)
+
+
 def one_of(*words: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in words:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from tuned_epyc.errors import InputError, quote, suggestion
+from tuned_epyc.errors import InputError, closest, quote, suggestion
 from tuned_epyc.policy import hugepages, irq, numa, partition, values
 from tuned_epyc.policy.options import Option
 
@@ -38,9 +37,7 @@ def real_name(name: str, *, typed: bool) -> str:
     lower = name.lower()
     if lower in VARIABLES and (typed or name == lower):
         return lower
-    is_near = typed and (
-        PREFIX + lower in VARIABLES or difflib.get_close_matches(lower[:80], VARIABLES, 1, 0.85)
-    )
+    is_near = typed and (PREFIX + lower in VARIABLES or closest(lower, VARIABLES, 0.85))
     if is_near or lower.startswith(PREFIX):
         raise InputError(f"{quote(name)} is no variable; {suggestion(lower, VARIABLES)}")
     return name
