@@ -1,13 +1,16 @@
 """A pool holds its workload: units, evict, threads, balance, quiet and ps."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 
 from tests.support import machines
 from tests.support.kernel import Killed
 from tests.support.planning import failures, plan, problems, start
+from tuned_epyc.errors import HostError
 from tuned_epyc.host import facts, reconciler, service_files
+from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.cpuset import pack, parse
 from tuned_epyc.observe import occupancy
 from tuned_epyc.policy.pending import Cause
@@ -96,6 +99,18 @@ def test_a_holder_that_was_stopped_fails_verify_until_the_next_apply(host):
     del host.systemd.units[holder]
     assert f"{holder} keeps its own limits" in str(failures(keeper))
     assert failures(start(host, pools("steer"))) == []
+
+
+def test_a_reload_that_systemd_refused_is_made_up_for_by_the_rollback(host, monkeypatch):
+    start(host, pools("steer"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Systemd, "reload", Mock(side_effect=HostError("no room in /run")))
+        keeper = start(host, pools("steer", ""))
+    host.set_affinity(200, DB)  # Its owner's choice, from here on.
+    keeper.keep_up(Cause.UNIT_CHANGE)
+    assert reloads(host) == 1 and host.affinity(200) == DB
+    reconciler.restore(host)
+    assert host.systemd.units["db.service"]["Slice"] == "system.slice"
 
 
 def test_a_service_that_tuned_waits_for_does_not_wait_for_tuned(host):

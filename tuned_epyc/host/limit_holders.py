@@ -26,31 +26,30 @@ _ASKING_FOR = {
 
 def start(host: Host, systemd: Systemd, folders: Mapping[str, str]) -> None:
     """folders has the cgroup of each such service. A stop of the service ends its holder too."""
-    for unit, name in missing(systemd, folders).items():
-        properties = [
-            ("Description", Variant("s", f"Keeps the limits of {unit}")),
-            ("PartOf", Variant("as", [unit])),
-            *_requests(host, folders[unit]),
-        ]
-        systemd.call("StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", properties, [])
-
-
-def missing(systemd: Systemd, folders: Mapping[str, str]) -> dict[str, str]:
-    """Names the holder of each of these services that has none."""
-    present = systemd.loaded(f"*-{_MARK}*.slice") if folders else set()
-    parents = {unit: os.path.basename(os.path.dirname(folders[unit])) for unit in folders}
-    names = {
-        unit: f"{parent.removesuffix('.slice')}-{_suffix(unit)}"
-        for unit, parent in parents.items()
-        if parent.endswith(".slice")
-    }
-    return {unit: name for unit, name in names.items() if name not in present}
+    running = present(systemd) if folders else set()
+    for unit, folder in folders.items():
+        if (name := name_for(unit, folder)) and name not in running:
+            properties = [
+                ("Description", Variant("s", f"Keeps the limits of {unit}")),
+                ("PartOf", Variant("as", [unit])),
+                *_requests(host, folder),
+            ]
+            systemd.call("StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", properties, [])
 
 
 def stop(systemd: Systemd, units: Collection[str]) -> None:
     if suffixes := tuple(map(_suffix, units)):
-        present = systemd.loaded(f"*-{_MARK}*.slice")
-        systemd.stop_alone(*sorted(name for name in present if name.endswith(suffixes)))
+        systemd.stop_alone(*sorted(name for name in present(systemd) if name.endswith(suffixes)))
+
+
+def present(systemd: Systemd) -> set[str]:
+    return systemd.loaded(f"*-{_MARK}*.slice")
+
+
+def name_for(unit: str, folder: str) -> str | None:
+    """A service that lies in no slice needs no holder."""
+    parent, _, kind = os.path.basename(os.path.dirname(folder)).rpartition(".")
+    return f"{parent}-{_suffix(unit)}" if kind == "slice" else None
 
 
 def _suffix(unit: str) -> str:

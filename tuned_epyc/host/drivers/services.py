@@ -6,6 +6,7 @@ start, and until then its threads get the pool's CPUs as their affinity, where t
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,7 @@ from tuned_epyc.host import (
 from tuned_epyc.host.cgroups import Group, folder_of
 from tuned_epyc.host.drivers.base import Context, Driver, Finding, State
 from tuned_epyc.host.drivers.eviction import EvictionDriver, pinned_keys
+from tuned_epyc.host.journal import JournalError
 from tuned_epyc.host.systemd import TUNED_UNIT
 from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
@@ -157,20 +159,24 @@ class ServiceDriver(Driver[PoolService]):
             for unit, entry in stale.items():
                 service_files.remove(self.host, unit)
                 self._give_back(unit, entry)
-            if not self.context.is_update and self._still_have_slice(stale):
+            unread = {unit: {**stale[unit], "given": []} for unit in self._still_have_slice(stale)}
+            with contextlib.suppress(JournalError):  # A full disk must not stop a rollback.
+                self.journal.replace({**self.originals, **unread})
+            if self.context.is_update:  # Their reload waits for an apply or a rollback.
+                stale = {unit: stale[unit] for unit in stale.keys() - unread.keys()}
+            elif unread:
                 if kept:
                     self._write_drop_ins(kept)  # One reload then serves both.
                 with pins.kept(self.host, self._pins, may_be_erased=False):
                     self._systemd.reload()
-            if not self.context.is_update:
-                limit_holders.stop(self._systemd, stale.keys() - pooled.keys())
+            limit_holders.stop(self._systemd, stale.keys() - pooled.keys())
             self.journal.forget(stale)
 
     def _is_in_a_pool(self, folder: str, entry: Mapping[str, Any]) -> bool:
         return folder.startswith((f"{cgroups.POOLS}/", f"{folder_of(entry['slice'])}/"))
 
-    def _still_have_slice(self, entries: Mapping[str, Any]) -> bool:
-        return any(self._slice_of(unit) == entries[unit]["slice"] for unit in self._loaded(entries))
+    def _still_have_slice(self, entries: Mapping[str, Any]) -> list[str]:
+        return [u for u in self._loaded(entries) if self._slice_of(u) == entries[u]["slice"]]
 
     def _give_back(self, unit: str, entry: Mapping[str, Any]) -> None:
         """Its threads get what a new service would. A cpuset may hide the mask that we gave."""
@@ -193,8 +199,8 @@ class ServiceDriver(Driver[PoolService]):
         if not (groups := self._groups(setting.name)):
             cause = "systemd has not read its drop-in; run systemctl daemon-reload"
             return Finding.of(setting, is_read, setting.wanted if is_read else "no pool", cause)
-        folder = {setting.name: self._folders[setting.name]}
-        if is_read and (holder := limit_holders.missing(self._systemd, folder).get(setting.name)):
+        holder = limit_holders.name_for(setting.name, self._folders[setting.name])
+        if is_read and holder and holder not in self._holders:
             cause = f"{holder} keeps its own limits, and was stopped; apply the profile again"
             return Finding.of(setting, False, "no limits", cause)
         outside = {
@@ -233,6 +239,10 @@ class ServiceDriver(Driver[PoolService]):
     @cached_property
     def _folders(self) -> dict[str, str]:
         return cgroups.service_folders(self.host)
+
+    @cached_property
+    def _holders(self) -> set[str]:
+        return limit_holders.present(self._systemd)
 
     @cached_property
     def _pinned(self) -> list[str]:
