@@ -113,6 +113,21 @@ def test_no_rank_leaves_its_gpus_while_cores_beside_them_are_free(real_file, nam
         assert union(rank.cpus for rank in placed) == near
 
 
+@pytest.mark.parametrize("count", range(1, 9))
+def test_the_gpus_beside_a_job_are_shared_out_before_the_far_ones(count):
+    machine = machines.epyc(l3s=2, cores=4)
+    for number in range(8):
+        machine = with_card(machine, AMD_GPU, number // 4, f"0000:{number:02x}:00.0")
+    placed = ranks.place(machine, machine.nodes[1].cpus, count, machine.gpus, [])
+    assert sum(rank.gpus[0].node == 1 for rank in placed) == min(4, count)
+    assert Counter(gpu for rank in placed for gpu in rank.gpus) == Counter(machine.gpus)
+
+
+def test_a_far_gpu_is_not_the_first_device_of_a_rank(host, launch):
+    found = launch("", mpi(0, 1), own="0-3,8-11", its="0-3,8-11")
+    assert found["CUDA_VISIBLE_DEVICES"] == "1,0"
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_ranks_share_no_core_and_every_gpu_is_used(seed):
     rng = random.Random(seed)

@@ -51,12 +51,22 @@ def place(
         [union(domain.cpus for domain in die) for die in zen.dies(machine)],
         [domain.cpus for domain in machine.domains],
     )
-    whole = _Part(cores, [_Gpu(gpu, nearest_cpus(machine, gpu, cpus)) for gpu in gpus])
+    extra = _far_extras(machine, cpus, count, gpus)
+    whole = _Part(cores, [_Gpu(g, nearest_cpus(machine, g, cpus)) for g in gpus if g not in extra])
     parts = _divide(whole, count, [*map(index_by_cpu, levels)])
     ranks = [Rank(union(part.cores), tuple(gpu.device for gpu in part.gpus)) for part in parts]
     if count <= len(gpus):
         _end_sharing(ranks)
-    return list(with_nics(machine, ranks, nics))
+    pairs = zip(with_nics(machine, ranks, nics), _equal_runs(extra, count))
+    return [rank._replace(gpus=(*rank.gpus, *more)) for rank, more in pairs]
+
+
+def _far_extras(machine: Machine, cpus: CpuSet, count: int, gpus: Sequence[Device]) -> list[Device]:
+    """Gives the GPUs of nodes where the job has no CPU, but for those that a rank needs."""
+    nodes = {None, *(node.id for node in machine.nodes if node.cpus & cpus)}
+    far = [gpu for gpu in gpus if gpu.node not in nodes and not machine.local_cpus(gpu) & cpus]
+    near = len(gpus) - len(far)
+    return far[max(0, count - near) :] if near else []
 
 
 def _end_sharing(ranks: list[Rank]) -> None:

@@ -32,7 +32,7 @@ def seat(machine: Machine, job: Job) -> tuple[Rank, dict[str, str | None]]:
         listed = [gpu for gpu in visible if gpu.device in share.gpus]
     else:
         placed = ranks.place(machine, job.cpus, job.position.ranks, _cards(visible), job.nics)
-        share, listed = placed[job.position.rank], _gpus_to_list(job, placed, visible)
+        share, listed = placed[job.position.rank], _gpus_to_list(machine, job, placed, visible)
     user_has = {*job.environment} - ({"OMP_NUM_THREADS"} if _has_torchruns_default(job) else set())
     defaults = launchers.default_variables(machine, share).items()
     return share, {
@@ -86,11 +86,12 @@ def _share_no_core(machine: Machine, masks: Sequence[CpuSet]) -> bool:
 
 
 def _gpus_to_list(
-    job: Job, placed: Sequence[Rank], visible: Sequence[RuntimeGpu]
+    machine: Machine, job: Job, placed: Sequence[Rank], visible: Sequence[RuntimeGpu]
 ) -> list[RuntimeGpu]:
     """A program that is given LOCAL_RANK takes that device, so it sees one GPU of each rank."""
     by_rank: list[list[RuntimeGpu]] = [[] for _ in placed]
-    for card in _cards(visible):  # The ranks that share a card divide its partitions.
+    # The ranks that share a card divide its partitions. Far cards come last.
+    for card in sorted(_cards(visible), key=lambda card: not machine.local_cpus(card) & job.cpus):
         users = [number for number, share in enumerate(placed) if card in share.gpus]
         parts = [gpu for gpu in visible if gpu.device == card]
         for turn, number in enumerate(users):
