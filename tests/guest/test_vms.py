@@ -105,3 +105,24 @@ def test_a_guest_sees_the_l3s_and_nodes_that_it_sits_on(release, tmp_path, capsy
         assert seen_on_host("cpu/cpu*/cache/index3/shared_cpu_list") == set(host.l3s)
         assert seen_on_host("cpu/cpu*/topology/thread_siblings_list") == set(host.cores)
         assert seen_on_host("node/node*/cpulist") == {node.cpus for node in host.nodes}
+
+
+def test_a_vm_starts_where_machine_slice_is_in_a_pool(trixie):
+    trixie.write(
+        "/root/db.xml", "<domain type='qemu'><name>db</name><os><type>hvm</type></os></domain>"
+    )
+    lines = "isolation=steer\npool.vms=l3:1\nunits.vms=?machine.slice\npool.other=l3:3"
+    trixie.child("epyc-virtual-host", f"[epyc_partition]\n{lines}")
+    trixie.activate("mine")
+    for flag, cpus, group in (
+        ("", [4, 5], "/machine.slice/"),
+        ("--cpus pool:other", [12, 13], "/epyc.slice/epyc-other.slice/"),
+    ):
+        trixie.run(f"""
+            tuned-epyc vm --vcpus 2 --memory 64M --into /root/db.xml {flag} >/root/placed.xml
+            virsh create --paused /root/placed.xml
+        """)
+        pid = int(trixie.run("cat /run/libvirt/qemu/db.pid"))
+        assert trixie.cpus_of(pid) == cpus and trixie.cgroup_of(pid).startswith(group)
+        trixie.verify(when_applied=True)
+        trixie.run("virsh destroy db")

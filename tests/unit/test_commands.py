@@ -178,3 +178,26 @@ def test_colour_only_on_a_terminal_and_no_noise_on_a_closed_pipe(tmp_path, small
     reader, writer = os.pipe()
     os.close(reader)
     assert run(writer) == 141
+
+
+@pytest.mark.parametrize(
+    "words", ["export openmp --cpus", "vm --profile", "vm --output-dir", "run --pool"]
+)
+def test_an_empty_value_is_refused(command, capsys, words):
+    with pytest.raises(SystemExit, match="2"):
+        command(*words.split(), " ")
+    assert f"{words.split()[-1]}: the value is empty" in capsys.readouterr().err
+
+
+def test_a_profile_is_found_by_any_path(host, command, tmp_path, monkeypatch):
+    folder = tmp_path / "my profiles/db"
+    folder.mkdir(parents=True)
+    (folder / "tuned.conf").write_text("[epyc_partition]\nisolation=steer\npool.db=l3:1")
+    assert command("cpus", "pool:db", "--profile", folder) == "2-3,10-11\n"
+    monkeypatch.chdir(folder)
+    assert "epyc-db.slice" in command("plan", ".")
+
+
+def test_cpus_names_what_it_cannot_use(host, command):
+    assert "'150%'" in command("cpus", "150%", status=2)
+    assert "name one with --profile" in command("cpus", "0", "--variables", "mine.conf", status=2)

@@ -76,7 +76,18 @@ def test_kubelet_and_nova_follow_the_active_layout(host, daemon, command):
     }
 
 
-def test_cpus_that_are_empty_or_only_housekeeping_are_refused(command, milan):
-    assert "--cpus" in command("export", "openmp", *milan, "--cpus", "", status=2)
+def test_cpus_that_are_only_housekeeping_are_refused(command, milan):
     words = "export", "ranks", "--ranks", "2", "--cpus", "housekeeping"
     assert "which ranks never get" in command(*words, *milan, *STEERED, status=2)
+
+
+def test_an_amount_leaves_nova_its_housekeeping(command, milan):
+    shown = command("export", "nova", *milan, "--cpus", "4 cores")
+    assert "cpu_dedicated_set = 8-11,136-139\ncpu_shared_set = 0-3,64-67," in shown
+
+
+def test_slurm_gets_the_cores_of_a_pool_with_single_threads(command, milan, child):
+    words = "export", "slurm", *milan, "--json", "--profile"
+    child("[epyc_partition]\nthreads.isolated=1", "epyc-latency")
+    single, usual = (json.loads(command(*words, name)) for name in ("mine", "epyc-latency"))
+    assert single["values"] == usual["values"] and "--threads-per-core=1" in single["advice"]

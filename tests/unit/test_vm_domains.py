@@ -237,6 +237,7 @@ def test_a_scattered_vm_is_said(report):
     assert [note.split(",")[0] for note in vm["notes"]] == [
         "is scattered over 2 L3s",
         "is scattered over 2 nodes",
+        "shares CPUs 16 with housekeeping",
     ]
 
 

@@ -26,6 +26,13 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
+def _not_blank(text: str) -> str:
+    """A shell variable that is not set must not pass for an option that was left out."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the value is empty; give one, or leave the option out")
+    return text
+
+
 class Command(NamedTuple):
     help: str
     arguments: tuple[Argument, ...]
@@ -281,5 +288,6 @@ def _parser(verb: str) -> argparse.ArgumentParser:
         sub = groups[group].add_parser(word, help=command.help, description=command.help)
         sub.set_defaults(verb=name)
         for argument in command.arguments:
-            sub.add_argument(argument.name, help=argument.help, **argument.details)
+            added = sub.add_argument(argument.name, help=argument.help, **argument.details)
+            added.type = _not_blank if added.option_strings else None
     return parser

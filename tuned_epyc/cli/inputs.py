@@ -8,12 +8,21 @@ from __future__ import annotations
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tuned_epyc.cli.flags import parse_flag
-from tuned_epyc.errors import HostError, InactiveError, InputError, ProblemsError, quote, some
+from tuned_epyc.errors import (
+    FitError,
+    HostError,
+    InactiveError,
+    InputError,
+    ProblemsError,
+    quote,
+    some,
+)
 from tuned_epyc.machine import source
-from tuned_epyc.machine.cpuset import CpuSet, union
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.model import Machine
 
 if TYPE_CHECKING:
@@ -33,7 +42,9 @@ def plan_of(arguments: Namespace, machine: Machine, *, must_be_sound: bool = Fal
     if arguments.profile:
         from tuned_epyc.cli import planning
 
-        plan = planning.plan_of_arguments(arguments, arguments.profile.split(), machine)
+        is_path = "/" in arguments.profile and os.path.exists(arguments.profile)
+        names = [arguments.profile] if is_path else arguments.profile.split()
+        plan = planning.plan_of_arguments(arguments, names, machine)
     elif arguments.set or arguments.variables:
         raise InputError("--set and --variables change a profile; name one with --profile")
     elif not arguments.machine:
@@ -67,9 +78,16 @@ def pool_named(plan: Plan, name: str) -> str:
 
 
 def select(
-    request: Request, machine: Machine, plan: Plan | None, within: CpuSet | None = None
+    request: Request,
+    machine: Machine,
+    plan: Plan | None,
+    within: CpuSet | None = None,
+    among: CpuSet | None = None,
 ) -> CpuSet:
-    """An amount comes from the CPUs that no named pool has, unless its selector names a role."""
+    """An amount is a part of the CPUs within, and is taken from those among.
+
+    By default these are the CPUs that no named pool has, unless its selector names a role.
+    """
     names_role = request.where.uses("role")
     if names_role and not plan:
         raise InactiveError("run tuned-adm profile epyc-NAME or, only to look, add --profile")
@@ -77,12 +95,15 @@ def select(
     if not request.is_counted:
         return named
     named = named if within is None else named & within
-    if not plan or not plan.layout.pools:
-        return request.fill(machine, named, named)
-    unused = union(plan.layout.unused.values())
-    spare = named if names_role else named & plan.layout.unclaimed
+    if among is None:
+        among = plan.layout.unclaimed if plan and plan.layout.pools and not names_role else named
+    spare, unused = named & among, plan.layout.unused_cpus if plan else NO_CPUS
     whole = union(core for core in machine.cores if core & spare and core <= spare | unused)
-    return request.fill(machine, named | whole, whole) & spare
+    try:
+        return request.fill(machine, named | whole, whole) & spare
+    except FitError as error:
+        taken = f"; CPUs {pack(named - among)} are for other work" if named - among else ""
+        raise FitError(f"{quote(request.text)}: {error}{taken}; ask for less") from None
 
 
 def request_of(arguments: Namespace) -> Request:
@@ -99,6 +120,18 @@ def request_and_pool(arguments: Namespace, plan: Plan | None) -> tuple[Request, 
         return request_of(arguments), None
     pool = pool_named(plan or required_plan(), arguments.pool)
     return requests.parse(f"pool:{pool}"), pool
+
+
+def xml_files(flag: str, paths: Sequence[str], *, may_be_empty: bool = False) -> Iterator[str]:
+    """A directory stands for its XML files."""
+    for path in paths:
+        if not os.path.isdir(path):
+            yield path
+            continue
+        names = sorted(name for name in os.listdir(path) if name.lower().endswith(".xml"))
+        if not names and not may_be_empty:
+            raise InputError(f"{flag} {quote(path)}: this directory has no .xml file")
+        yield from (os.path.join(path, name) for name in names)
 
 
 def host_for_root(arguments: Namespace) -> Host:

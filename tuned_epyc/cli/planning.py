@@ -27,8 +27,9 @@ def plan_of_arguments(arguments: Namespace, profiles: Sequence[str], machine: Ma
     names, folders = [], list(arguments.profile_dir)
     for name in profiles:
         path = Path(os.path.abspath(name.removesuffix("/tuned.conf")))
-        names.append(path.name if "/" in name else name)
-        folders += [str(path.parent)] if "/" in name else []
+        is_path = "/" in name or name in (".", "..")
+        names.append(path.name if is_path else name)
+        folders += [str(path.parent)] if is_path else []
     if arguments.variables and not os.path.exists(arguments.variables):
         raise InputError(f"--variables {quote(arguments.variables)}: there is no such file")
     parse = partial(variables.assignment, if_malformed="write VAR=VALUE")

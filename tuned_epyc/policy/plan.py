@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from tuned_epyc.errors import EpycError, FitError, HostError
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.policy.pending import Cause
-from tuned_epyc.policy.settings import POOLS_SLICE, Setting, pool_slice
+from tuned_epyc.policy.settings import POOLS_SLICE, Setting, Slice, is_own_slice, pool_slice
 
 S = TypeVar("S", bound=Setting)
 LEFTOVER_POOL = "isolated"
@@ -84,7 +84,11 @@ class Layout:
 
     @cached_property
     def pool_cpus(self) -> CpuSet:
-        return union([*self.pools.values(), *self.unused.values()])
+        return union([*self.pools.values(), self.unused_cpus])
+
+    @cached_property
+    def unused_cpus(self) -> CpuSet:
+        return union(self.unused.values())
 
     @cached_property
     def roles(self) -> Mapping[str, CpuSet]:
@@ -156,6 +160,11 @@ class Plan:
 
     def of(self, kind: type[S]) -> list[S]:
         return [setting for setting in self.settings if isinstance(setting, kind)]
+
+    @property
+    def pooled_slices(self) -> Mapping[str, CpuSet]:
+        """Gives the CPUs of each top-level slice that a units. line has put in a pool."""
+        return {own.name: own.cpus for own in self.of(Slice) if not is_own_slice(own.name)}
 
     @cached_property
     def disturbed_by(self) -> Cause:

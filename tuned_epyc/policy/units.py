@@ -12,7 +12,7 @@ from tuned_epyc.errors import ConflictError, InputError, WaitingError, closest, 
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.options import Option, Options
 from tuned_epyc.policy.plan import Plan, pool_role
-from tuned_epyc.policy.settings import PoolService, Slice, is_own_slice
+from tuned_epyc.policy.settings import PoolService, is_own_slice
 
 MAX_GLOBS = 1024
 # In a plan's last_found, this sets the globs of units apart from those of devices.
@@ -167,6 +167,6 @@ def _find(glob: Glob, known: Mapping[str, str]) -> list[str]:
 def earlier_members(previous: Plan) -> dict[str, str]:
     pool_by_cpus = {cpus: pool for pool, cpus in previous.layout.pools.items()}
     return {
-        **{s.name: pool_by_cpus[s.cpus] for s in previous.of(Slice) if not is_own_slice(s.name)},
+        **{name: pool_by_cpus[cpus] for name, cpus in previous.pooled_slices.items()},
         **{service.name: service.pool for service in previous.of(PoolService)},
     }

@@ -12,7 +12,7 @@ from tuned_epyc.cli.rendering import text
 from tuned_epyc.errors import FitError, InputError, some
 from tuned_epyc.host import job
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine.cpuset import CpuSet, pack, union
+from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.machine.gpus import in_runtime_order
 from tuned_epyc.machine.model import Machine, RuntimeGpu
 from tuned_epyc.machine.tree import Tree
@@ -60,10 +60,12 @@ def main(arguments: Namespace) -> int:
 
 def _work_cpus(arguments: Namespace, machine: Machine, plan: Plan | None, layout: Layout) -> CpuSet:
     work = machine.cpus
+    if layout.pools or arguments.tool in ("kubelet", "nova"):  # Those two need CPUs for the OS.
+        work -= layout.housekeeping | layout.unused_cpus
     if arguments.cpus is not None:
-        work = inputs.select(inputs.request_of(arguments), machine, plan)
-    elif layout.pools or arguments.tool in ("kubelet", "nova"):  # Those two need CPUs for the OS.
-        work -= layout.housekeeping | union(layout.unused.values())
+        request = inputs.request_of(arguments)
+        is_open = not layout.pools and not request.where.uses("role")
+        work = inputs.select(request, machine, plan, among=work if is_open else None)
     if arguments.tool == "ranks" and layout.pools:
         work = work & layout.unclaimed or work - layout.housekeeping
         if not work:
@@ -104,9 +106,13 @@ def _for_slurm(arguments: Namespace, machine: Machine, plan: Plan | None, work: 
         )
     reserved = sum(hugepages.reserved(machine, plan if arguments.profile else None).values())
     memory = sum(node.memory or 0 for node in machine.nodes) - reserved
-    advice = "" if name else "NodeName=DEFAULT defines no node; give its name with --name"
-    line = slurm.node(machine, work, name or "DEFAULT", socket, memory, len(gpus))
-    return line._replace(advice=advice)
+    hints = [] if name else ["NodeName=DEFAULT defines no node; give its name with --name"]
+    # Slurm sets only whole cores aside, so a pool's unused siblings go with their cores.
+    unused = plan.layout.unused_cpus if plan else NO_CPUS
+    if siblings := unused & union(core for core in machine.cores if core & work):
+        hints.append("these pools use one thread of each core, so give jobs --threads-per-core=1")
+    line = slurm.node(machine, work | siblings, name or "DEFAULT", socket, memory, len(gpus))
+    return line._replace(advice="; ".join(hints))
 
 
 def _rank_map(arguments: Namespace, machine: Machine, work: CpuSet) -> Export:

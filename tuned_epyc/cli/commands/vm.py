@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -12,17 +11,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from tuned_epyc.cli import inputs
+from tuned_epyc.cli import inputs, vm_room
 from tuned_epyc.cli.flags import parse_flag
 from tuned_epyc.cli.rendering import text
-from tuned_epyc.errors import FitError, HostError, InputError, quote, some
+from tuned_epyc.errors import FitError, InputError, quote, some
 from tuned_epyc.host import libvirt
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine import cpuset, memory, xmlfile
-from tuned_epyc.machine.cpuset import CpuSet, pack
+from tuned_epyc.machine import xmlfile
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.policy import hugepages, planner, values
-from tuned_epyc.policy.plan import Layout, Plan
+from tuned_epyc.policy import hugepages, values
+from tuned_epyc.policy.plan import pool_role
 from tuned_epyc.policy.values import format_size
 from tuned_epyc.workloads.vms import (
     batch,
@@ -32,11 +30,9 @@ from tuned_epyc.workloads.vms import (
     reading,
     resizing,
     shortfalls,
-    spare_memory,
     writing,
 )
-from tuned_epyc.workloads.vms.model import ORDINARY, ORDINARY_UNIT, Claim, Demand, Memory, Placement
-from tuned_epyc.workloads.vms.placer import Room
+from tuned_epyc.workloads.vms.model import ORDINARY, ORDINARY_UNIT, Demand, Placement
 
 
 @dataclass
@@ -71,14 +67,18 @@ def main(arguments: Namespace) -> int:
     sizes = [] if arguments.no_hugepages else sorted({size for _, size in reserved}, reverse=True)
     aliases = libvirt.aliases(Host()) if arguments.into and not arguments.machine else {}
     demands = [_demand(arguments, job, machine, sizes, aliases) for job in jobs]
-    room = _room(arguments, machine, plan, reserved, sizes, {job.name for job in jobs})
+    rooms = vm_room.rooms(arguments, machine, plan, reserved, sizes, demands)
     try:
-        placements = batch.place(room, demands)
+        room, placements = batch.place_in_best(rooms, demands)
     except FitError as error:
-        other = ", or use --no-hugepages" if sizes else ""
-        raise FitError(f"{error}. Ask for less, widen --cpus{other}") from None
+        pools = [*map(pool_role, rooms[0].layout.pools)]
+        others = f", such as {' or '.join(pools[:3])}" if len(pools) > 1 else ""
+        pages = ", or use --no-hugepages" if sizes else ""
+        raise FitError(f"{error}. Ask for less, or name more --cpus{others}{pages}") from None
     for job, demand, placement in zip(jobs, demands, placements):
         job.notes += shortfalls.of(demand, placement, machine)
+        if arguments.cpus and not inputs.request_of(arguments).where.uses("role"):
+            job.notes += shortfalls.intrusions(placement, room.layout, room.pooled_slices)
         with job.named_in_errors():
             job.notes += writing.merge(job.domain, placement, machine)
     _deliver(arguments, jobs, placements)
@@ -90,8 +90,7 @@ def _jobs(arguments: Namespace) -> list[_Job]:
     if arguments.into:
         if count > 1 or arguments.name:
             raise InputError("--into places the domains in its files; leave out --count and --name")
-        documents = map(libvirt.read_document, _files("--into", arguments.into))
-        jobs = [_Job(own, changes.contents(xmlfile.root_of(own))) for own in documents]
+        jobs = [*map(_job_of, inputs.xml_files("--into", arguments.into))]
         if twice := [name for name, n in Counter(job.name for job in jobs).items() if n > 1]:
             raise InputError(f"--into has several domains called {some(twice)}; give each once")
         return jobs
@@ -102,15 +101,12 @@ def _jobs(arguments: Namespace) -> list[_Job]:
     return [_Job(xmlfile.document_of(writing.new_domain(name))) for name in names]
 
 
-def _files(flag: str, paths: Sequence[str]) -> Iterator[str]:
-    """A directory stands for its XML files. One to avoid may be empty still."""
-    for path in paths:
-        if not os.path.isdir(path):
-            yield path
-        elif (found := sorted(Path(path).glob("*.[xX][mM][lL]"))) or flag == "--avoid":
-            yield from map(str, found)
-        else:
-            raise InputError(f"{flag} {quote(path)}: this directory has no .xml file")
+def _job_of(path: str) -> _Job:
+    job = _Job(libvirt.read_document(path))
+    if not job.name:
+        raise InputError(f"--into {quote(path)}: its domain has no <name>; give it one")
+    job.before = changes.contents(job.domain)
+    return job
 
 
 def _demand(
@@ -126,6 +122,8 @@ def _demand(
     if own_size := reading.own_memory(domain):
         own_size += reading.device_memory(domain)
     if not (vcpus or arguments.into) or not (arguments.memory or own_size):
+        if arguments.into:
+            raise InputError(f"{job.name} has no <memory>; give it one, or add --memory")
         raise InputError("give --vcpus and --memory, such as --vcpus 16 --memory 64G")
     if (size := size if arguments.memory else own_size) < ORDINARY_UNIT:
         raise InputError(f"--memory {format_size(size)}: a VM needs 2M at least")
@@ -136,7 +134,7 @@ def _demand(
         resizing.set_memory(domain, size, min(sizes, default=ORDINARY_UNIT))
         threads = max(map(len, machine.cores))
         resizing.set_vcpus(domain, vcpus or reading.vcpu_count(domain) or 1, threads)
-        demand = reading.demand_of(domain, _default_page(arguments))
+        demand = reading.demand_of(domain, vm_room.default_page(arguments))
         demand, unknown = passthrough.with_devices(demand, domain, machine, aliases)
         job.notes += unknown
         demand = replace(demand, is_spread=arguments.spread)
@@ -173,85 +171,25 @@ def _with_pages_checked(
     return replace(demand, cells=tuple(cells), unit=max(missing, default=ORDINARY_UNIT))
 
 
-def _default_page(arguments: Namespace) -> int:
-    return 0 if arguments.machine else memory.default_page_size(Host())
-
-
-def _room(
-    arguments: Namespace,
-    machine: Machine,
-    plan: Plan | None,
-    reserved: Memory,
-    sizes: Sequence[int],
-    names: set[str],
-) -> Room:
-    layout, claims = plan.layout if plan else planner.default_layout(machine), _claims(arguments)
-    # A domain that is placed anew gives up what it had.
-    own = [claim for claim in claims if arguments.into and claim.name in names]
-    claims = [claim for claim in claims if claim not in own]
-    unused = None
-    if not arguments.machine and not arguments.profile and not any(c.is_running for c in own):
-        unused = {(n, s): s * memory.pool_count(Host(), n, s, "free") for n, s in reserved}
-    # Emulators share housekeeping, and a pin to every CPU is none.
-    vcpus = cpuset.union(c.cpus for c in claims if not c.cpus >= machine.cpus)
-    helpers = cpuset.union(c.helper_cpus for c in claims if not c.helper_cpus >= machine.cpus)
-    spare = spare_memory.after_claims(machine, reserved, unused, claims)
-    free = _usable_cpus(arguments, machine, plan, layout) - vcpus - (helpers - layout.housekeeping)
-    return Room(machine, layout, free, spare, sizes or [ORDINARY], vcpus)
-
-
-def _usable_cpus(
-    arguments: Namespace, machine: Machine, plan: Plan | None, layout: Layout
-) -> CpuSet:
-    """A device names a place, so it chooses among the CPUs that VMs have anyway."""
-    usual = machine.cpus - layout.housekeeping
-    if layout.pools:
-        usual = layout.unclaimed
-    if not arguments.cpus:
-        return usual
-    request = inputs.request_of(arguments)
-    if request.is_counted and not request.where.uses("role"):
-        named = request.where.select(machine)
-        return request.fill(machine, named, named & usual)
-    cpus = inputs.select(request, machine, plan)
-    if not request.where.needs_devices or request.where.uses("role"):
-        return cpus
-    if not cpus & usual:
-        raise FitError(
-            f"--cpus {quote(arguments.cpus)}: CPUs {pack(cpus)} are housekeeping or in named "
-            "pools; name a pool, as in pool:vms"
-        )
-    return cpus & usual
-
-
-def _claims(arguments: Namespace) -> list[Claim]:
-    """A domain that libvirt has, and that a file describes alike, counts once."""
-    paths = _files("--avoid", arguments.avoid)
-    claims = [
-        reading.claim_of(libvirt.read_domain(path), _default_page(arguments)) for path in paths
-    ]
-    try:
-        known = [] if arguments.machine or arguments.ignore_domains else libvirt.claims(Host())
-    except PermissionError:
-        advice = "use sudo, or --ignore-domains"
-        raise HostError(f"only root can read libvirt's domains; {advice}") from None
-    return [*{replace(claim, is_running=False): claim for claim in (*claims, *known)}.values()]
-
-
 def _deliver(arguments: Namespace, jobs: Sequence[_Job], placements: Sequence[Placement]) -> None:
     texts = [xmlfile.render(job.document) for job in jobs]
     if arguments.output_dir:
-        paths = [Path(arguments.output_dir, f"{job.name.replace('/', '_')}.xml") for job in jobs]
-        if taken := [path for path in paths if path.exists()]:
-            raise InputError(f"{taken[0]} exists; remove it, or choose another --output-dir")
-        Path(arguments.output_dir).mkdir(parents=True, exist_ok=True)
-        for path, xml in zip(paths, texts):
-            path.write_text(xml + "\n", encoding="utf-8")
+        _save(Path(arguments.output_dir), jobs, texts)
     reports = [_report(*parts) for parts in zip(jobs, placements, texts)]
     if arguments.json:
         text.print_json({"vms": reports})
     elif not arguments.output_dir:
-        print("\n".join(texts))
+        sys.stdout.buffer.write("\n".join([*texts, ""]).encode())  # It is UTF-8 in any locale.
+
+
+def _save(folder: Path, jobs: Sequence[_Job], texts: Sequence[str]) -> None:
+    paths = [folder / f"{job.name.replace('/', '_')}.xml" for job in jobs]
+    if taken := [path for path in (folder, *paths) if path.is_file()]:
+        raise InputError(f"the file {taken[0]} exists; remove it, or choose another --output-dir")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, xml in zip(paths, texts):
+        path.touch(0o600, exist_ok=False)  # A domain may hold passwords.
+        path.write_text(xml + "\n", encoding="utf-8")
 
 
 def _report(job: _Job, placement: Placement, xml: str) -> dict[str, object]:

@@ -14,7 +14,24 @@ from tuned_epyc.workloads.vms.placer import Placer, Room
 from tuned_epyc.workloads.vms.shortfalls import far_devices
 
 
-def place(room: Room, demands: Sequence[Demand]) -> list[Placement]:
+def place_in_best(rooms: Sequence[Room], demands: Sequence[Demand]) -> tuple[Room, list[Placement]]:
+    """A later room counts only if the VMs need it to fit, or to be on fewer or nearer nodes."""
+    results = []
+    for room in rooms:
+        try:
+            results.append((room, _place(room, demands)))
+        except FitError:
+            if room is rooms[-1] and not results:
+                raise
+    return min(results, key=lambda result: _remoteness(demands, result[1]))
+
+
+def _remoteness(demands: Sequence[Demand], placed: Sequence[Placement]) -> tuple[int, int]:
+    nodes = (len(own.nodes) * (-1 if d.is_spread else 1) for d, own in zip(demands, placed))
+    return sum(map(far_devices, demands, placed)), sum(nodes)
+
+
+def _place(room: Room, demands: Sequence[Demand]) -> list[Placement]:
     """A VM that is soundly placed stays, unless it can do better or is in another's way."""
     try:
         placed = _largest_first(room, demands, keeps_places=True)

@@ -10,6 +10,7 @@ from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet
 
 ORDINARY = 0  # This page size stands for memory without hugepages.
 ORDINARY_UNIT = 2 << 20
+LIBVIRT_SLICE = "machine.slice"
 
 # Bytes, by node and page size.
 Memory = Mapping[tuple[int, int], int]
@@ -42,6 +43,7 @@ class Demand:
     device_nodes: tuple[int, ...] = ()  # The host node of each device that is passed through.
     pins: tuple[int, ...] = ()  # The host CPU of each vCPU now, if each has exactly one.
     emulator: CpuSet = NO_CPUS
+    home_slice: str = LIBVIRT_SLICE  # It runs below this top-level slice, unless it joins a pool's.
 
     @property
     def vcpus(self) -> int:
@@ -65,7 +67,7 @@ class Claim:
     helper_cpus: CpuSet = NO_CPUS  # Those of its emulator and I/O threads.
     banks: tuple[Bank, ...] = ()
     is_running: bool = False
-    slice: str = "machine.slice"
+    slice: str = LIBVIRT_SLICE
 
 
 class Cell(NamedTuple):

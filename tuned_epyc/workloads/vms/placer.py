@@ -12,7 +12,7 @@ from tuned_epyc.machine.model import Machine, index_by_cpu
 from tuned_epyc.policy import allocation
 from tuned_epyc.policy.plan import Layout
 from tuned_epyc.policy.values import format_size
-from tuned_epyc.workloads.vms import shortfalls, spare_memory
+from tuned_epyc.workloads.vms import shortfalls, slices, spare_memory
 from tuned_epyc.workloads.vms.model import (
     ORDINARY,
     Bank,
@@ -37,15 +37,21 @@ class Room(NamedTuple):
     # These are for the memory whose domain leaves its page size open. The first that fits counts.
     page_sizes: Sequence[int] = (ORDINARY,)
     other_vcpus: CpuSet = NO_CPUS
+    pooled_slices: Mapping[str, CpuSet] = {}  # These top-level slices have only a pool's CPUs.
 
 
 class Placer:
     def __init__(self, room: Room) -> None:
-        machine, self._layout, free, spare, self._page_sizes, _ = room
+        machine, self._layout, free, spare, self._page_sizes, _, self._pooled_slices = room
         self._machine = machine
         self._threads = max(map(len, machine.cores))
         self._l3_of = index_by_cpu(domain.cpus for domain in machine.domains)
         self._core_of = {cpu: core for core in machine.cores for cpu in core}
+        # In a pool with threads.NAME=1, a vCPU gets a core and leaves its sibling idle.
+        unused = self._layout.unused_cpus
+        halved = union(core for core in machine.cores if core & unused) if unused else NO_CPUS
+        self._is_halved = NO_CPUS < free - unused <= halved
+        free = free | unused if self._is_halved else free - unused
         # A core with a sibling offline cannot back a guest's core.
         whole = (core for core in machine.cores if core <= free and len(core) == self._threads)
         self._free = union(whole)
@@ -86,7 +92,8 @@ class Placer:
         """A vCPU without a sibling in its own cell makes the guest get a core for each vCPU."""
         threads = self._threads
         cores = (Counter(vcpu // threads for vcpu in cell.vcpus) for cell in demand.cells)
-        return threads if all(set(sizes.values()) <= {threads} for sizes in cores) else 1
+        has_siblings = all(set(sizes.values()) <= {threads} for sizes in cores)
+        return threads if has_siblings and not self._is_halved else 1
 
     def _merit(self, demand: Demand, placement: Placement) -> tuple[int, int, float]:
         """Lower is better. Equal parts are worth one more L3, since a guest can be shown them."""
@@ -239,34 +246,41 @@ class Placer:
         taken = union(core for _, _, cores in seats for core in cores)
         local = union(self._machine.node_by_id[cell.node].cpus for cell in cells)
         housekeeping = self._layout.housekeeping & self._machine.cpus
-        if self._layout.isolation != "confine" or taken <= housekeeping:
+        unit = self._slice_for(demand, taken)
+        if not unit:
             others = housekeeping - taken if demand.is_realtime else housekeeping
             emulator = others & local or others or housekeeping
         elif not demand.is_realtime:  # A process in a pool's slice cannot reach housekeeping.
             emulator = taken
         elif emulator := self._emulator_core(demand, taken, local):
             taken |= emulator
+            unit = self._slice_for(demand, taken)
         else:
             return None
+        emulator -= self._layout.unused_cpus
+        return Placement(tuple(cells), threads, size, emulator, unit, taken, dict(pages))
+
+    def _slice_for(self, demand: Demand, cores: CpuSet) -> str | None:
         try:
-            unit = self._layout.slice_for(taken)
+            return slices.needed(demand, cores, self._layout, self._pooled_slices)
         except FitError as error:
             raise error.about(demand.name) from None
-        return Placement(tuple(cells), threads, size, emulator, unit, taken, dict(pages))
 
     def _emulator_core(self, demand: Demand, taken: CpuSet, local: CpuSet) -> CpuSet:
         """A real-time vCPU that spins would starve any thread on its CPU."""
         free, l3s = self._free - taken - self._layout.housekeeping, {self._l3_of[c] for c in taken}
         return min(
             (core for core in self._machine.cores if core <= free),
-            key=lambda c: (c != demand.emulator, not c <= local, self._l3_of[min(c)] not in l3s),
+            key=lambda c: (not c & demand.emulator, not c <= local, self._l3_of[min(c)] not in l3s),
             default=NO_CPUS,
         )
 
     def _why_not(self, demand: Demand) -> str:
         count = demand.vcpus // self._threads_of(demand)
         asked = f"{demand.vcpus} vCPUs ({counted(count, 'core')}) with {format_size(demand.memory)}"
-        if demand.is_realtime and self._layout.isolation == "confine":
+        if demand.is_realtime and (
+            self._layout.isolation == "confine" or demand.home_slice in self._pooled_slices
+        ):
             asked += ", and a core for the emulator,"
         cells = "" if demand.may_split else ", and each <cell> of it must fit in one node"
         sizes = {own for size in self._sizes(demand) for own in _by_size(demand.banks, size)}

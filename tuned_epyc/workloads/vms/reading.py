@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from tuned_epyc.errors import InputError
+from tuned_epyc.errors import InputError, quote
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, union
 from tuned_epyc.policy import values
+from tuned_epyc.policy.settings import is_own_slice
 from tuned_epyc.workloads.vms.elements import integer, numbers, parse_numbers, size_of, text_of
-from tuned_epyc.workloads.vms.model import ORDINARY, Bank, Claim, Demand, GuestCell
+from tuned_epyc.workloads.vms.model import LIBVIRT_SLICE, ORDINARY, Bank, Claim, Demand, GuestCell
 
 _USUAL_PAGE = 2 << 20
 # A file or the processor backs these, not the host's memory.
@@ -25,7 +26,7 @@ def vcpu_count(domain: Element) -> int:
     try:
         return values.cpu_count(text) if (text := text_of(domain.find("vcpu"))) else 0
     except InputError as error:
-        raise error.about("<vcpu>") from None
+        raise error.about(f"<vcpu> is {quote(text)}") from None
 
 
 def cells_of(domain: Element) -> list[Element]:
@@ -57,11 +58,21 @@ def slice_of(domain: Element) -> str:
     return partition.replace("/", "-") + ".slice"
 
 
+def home_slice_of(domain: Element) -> str:
+    """Gives the top-level slice that it runs below when it joins none of ours."""
+    top = slice_of(domain).removesuffix(".slice").partition("-")[0] + ".slice"
+    return LIBVIRT_SLICE if is_own_slice(top) else top
+
+
 def io_thread_ids(domain: Element) -> list[int]:
     """Threads beyond those that are listed get the lowest ids that are free."""
     listed = domain.findall("iothreadids/iothread")
     ids = {integer(thread.get("id", ""), "an I/O thread's id") for thread in listed}
-    count = values.whole_number(text_of(domain.find("iothreads")) or "0", most=8192)
+    text = text_of(domain.find("iothreads")) or "0"
+    try:
+        count = values.whole_number(text, most=8192)
+    except InputError as error:
+        raise error.about(f"<iothreads> is {quote(text)}") from None
     unlisted = [n for n in range(1, count + 1) if n not in ids][: max(0, count - len(ids))]
     return sorted({*ids, *unlisted})
 
@@ -104,6 +115,7 @@ def demand_of(domain: Element, default_page: int = 0) -> Demand:
         is_realtime=bool(schedulers & {"fifo", "rr"}),
         pins=tuple(min(pins[vcpu]) for vcpu in range(count)) if is_pinned else (),
         emulator=numbers(domain.find("cputune/emulatorpin"), "cpuset"),
+        home_slice=home_slice_of(domain),
     )
 
 

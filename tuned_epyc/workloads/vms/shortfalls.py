@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 
 from tuned_epyc.errors import counted
-from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.machine.cpuset import CpuSet, pack
 from tuned_epyc.machine.model import Machine
-from tuned_epyc.workloads.vms.model import Demand, Placement
+from tuned_epyc.policy.plan import Layout
+from tuned_epyc.workloads.vms.model import LIBVIRT_SLICE, Demand, Placement
 from tuned_epyc.workloads.vms.spare_memory import UNKNOWN
 
 
@@ -25,9 +26,7 @@ def _cells_far_from_devices(demand: Demand, placement: Placement) -> list[int]:
 def of(demand: Demand, placement: Placement, machine: Machine) -> Iterator[str]:
     if far := frozenset(demand.device_nodes) - placement.nodes:
         is_torn = not placement.nodes.isdisjoint(demand.device_nodes)
-        why = (
-            "its devices are on several nodes" if is_torn else "that node has too little room left"
-        )
+        why = "its devices are on several nodes" if is_torn else "too little there is free for it"
         yield f"is on node {pack(placement.nodes)}, away from a device on node {pack(far)}: {why}"
     elif cells := frozenset(_cells_far_from_devices(demand, placement)):
         yield f"has cell {pack(cells)} on another node than a device below its expander bus"
@@ -45,6 +44,16 @@ def of(demand: Demand, placement: Placement, machine: Machine) -> Iterator[str]:
     )
     if (nodes := len(placement.nodes)) > needed:
         yield f"is scattered over {nodes} nodes, where {counted(needed, 'node')} could hold it"
+
+
+def intrusions(
+    placement: Placement, layout: Layout, pooled_slices: Mapping[str, CpuSet]
+) -> Iterator[str]:
+    """Names the CPUs that it takes from work other than VMs."""
+    for role, cpus in layout.roles.items():
+        is_for_vms = cpus in (layout.unclaimed, pooled_slices.get(LIBVIRT_SLICE))
+        if not is_for_vms and (shared := cpus & placement.cores):
+            yield f"shares CPUs {pack(shared)} with {role}, since --cpus includes them"
 
 
 def _fewest(sizes: Iterable[int], amount: int) -> int:

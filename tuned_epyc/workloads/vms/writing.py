@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 from tuned_epyc.errors import InputError, quote
 from tuned_epyc.machine.cpuset import pack, union
 from tuned_epyc.machine.model import Machine
+from tuned_epyc.policy.settings import is_own_slice
 from tuned_epyc.policy.values import format_size
 from tuned_epyc.workloads.vms import reading, topology
 from tuned_epyc.workloads.vms.elements import (
@@ -166,10 +167,11 @@ def _bind_memory(domain: Element, placement: Placement) -> None:
 
 
 def _join_slice(domain: Element, unit: str | None) -> None:
-    if unit:
+    """A domain that is below the right top-level slice keeps its own partition."""
+    if unit and unit != reading.home_slice_of(domain):
         partition = "/" + unit.removesuffix(".slice").replace("-", "/")
         set_text(child(child(domain, "resource"), "partition"), partition)
-    elif reading.slice_of(domain).startswith(("epyc.", "epyc-")):
+    elif is_own_slice(reading.slice_of(domain)):
         remove(domain, "resource/partition")
 
 
