@@ -1,5 +1,7 @@
 """Restarts, crashes and bad input."""
 
+import re
+
 import pytest
 
 from tests.emulator.server import PACKAGE
@@ -310,3 +312,18 @@ def test_a_post_loaded_profile_outlasts_a_switch_but_not_a_removal(server):
     server.run("systemctl kill -s KILL tuned; systemctl stop tuned; dpkg -r tuned-epyc")
     assert server.get("pages")["2M"] == {}
     assert server.run("cat /etc/tuned/post_loaded_profile") == ""
+
+
+@pytest.mark.sampled("bullseye", "trixie")
+def test_switches_do_not_fill_the_filter_of_tuneds_udev_socket(server):
+    def filter_bytes():
+        sockets = server.run("ss -H -a -m -p -f netlink | grep uevent:tuned")
+        return sum(map(int, re.findall(r",o(\d+),", sockets)))
+
+    server.profile("throughput-performance")
+    stock = filter_bytes()
+    server.profile("epyc-throughput")
+    assert (ours := filter_bytes()) > stock  # Each apply would add that much.
+    for name in ("throughput-performance", "epyc-throughput"):
+        server.profile(name)
+    assert filter_bytes() == ours

@@ -96,3 +96,18 @@ def test_a_tuned_whose_profiles_own_the_variables(host, command, monkeypatch):
     assert planned["isolation"] == "steer"
     instance = type("Instance", (), {"variables": "its own"})
     assert internals.variables_of(object(), instance) == "its own"
+
+
+def test_tuned_adds_each_rule_to_its_udev_filter_once(host, daemon):
+    import tuned.hardware
+
+    rules = []
+
+    class Monitor:
+        filter_by = rules.append
+
+    monitor = tuned.hardware.Inventory()._udev_monitor = Monitor()
+    for _ in range(3):
+        daemon.switch("epyc-hpc")
+        monitor.filter_by("block")
+    assert rules == ["block"]

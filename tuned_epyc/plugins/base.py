@@ -16,6 +16,7 @@ class EpycPlugin(base.Plugin):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        internals.keep_device_filter_small(self)
         self._session = Session.join()
 
     @classmethod

@@ -94,7 +94,7 @@ _PLUGINS = "the plugins do not work"
 _PARTS = (
     *(_LOAD, _DEFINE, _APPLY, _VERIFY, _SWITCH, _RELOAD, _DISABLE),
     _Part("profiles.loader", "_load_config_data", (), "a slip in enabled= turns a section off"),
-    _Part("plugins.base", "__init__", ("_global_cfg",), _PLUGINS),
+    _Part("plugins.base", "__init__", ("_global_cfg", "_hardware_inventory"), _PLUGINS),
     _Part("plugins.base", "create_instance", ("_get_effective_options",), _PLUGINS),
     _Part("plugins.base", "_execute_all_non_device_commands", ("_variables",), _PLUGINS),
     _Part("plugins.instance.instance", "has_static_tuning", ("_has_static_tuning",), _PLUGINS),
@@ -219,6 +219,15 @@ def function_arguments(base: type, name: str) -> list[object]:
 
 def runs_as_daemon(plugin: Any) -> bool:
     return bool(plugin._global_cfg.get_bool(consts.CFG_DAEMON, consts.CFG_DEF_DAEMON))
+
+
+def keep_device_filter_small(plugin: Any) -> None:
+    """TuneD adds a rule to its udev socket at each apply of [disk], and never removes one.
+
+    After about 70 the kernel refuses more. That ends the tuning thread, and tuned-adm hangs.
+    """
+    if monitor := getattr(plugin._hardware_inventory, "_udev_monitor", None):
+        vars(monitor).setdefault("filter_by", cache(monitor.filter_by))
 
 
 def mark_static(instance: Any) -> None:
