@@ -80,15 +80,16 @@ def test_confine_keeps_everything_else_off_the_pools(server):
 def test_verify_names_what_broke_the_isolation(server):
     confine(server)
     workqueues = "/sys/devices/virtual/workqueue/cpumask"
+    # CPUs of another pool would break the partition, which the daemon may repair before verify.
     server.run(f"""
         echo ffff >{workqueues}
-        systemctl set-property --runtime epyc-db.slice AllowedCPUs=4-7
+        systemctl set-property --runtime epyc-db.slice AllowedCPUs=4
     """)
     is_moved = server.attempt("taskset -pc 5 $(pgrep -x kswapd0)").status == 0
     assert is_moved or server.has_partitions
     errors = server.verify_errors()
     assert "unbound workqueues: wanted 0-3,8-11, actual 0-15" in errors
-    assert "epyc-db.slice: wanted 4-5, actual 4-7" in errors
+    assert "epyc-db.slice: wanted 4-5, actual 4 " in errors
     assert ("kernel threads: wanted 0-3,8-11" in errors) == is_moved
     server.profile("mine")
     server.service("typo", Slice="epyc-fed.slice")
