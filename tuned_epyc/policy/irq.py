@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -97,13 +97,18 @@ OPTIONS = (MATCH, CPUS, NODE, SPREAD, nic_queues.QUEUES)
 def plan(draft: Draft, sections: Sequence[Options]) -> None:
     routes: list[Route] = []
     routing = []
-    for options, devices in _owners(draft, sections):
+    unowned = {device.address: device for device in draft.machine.devices}
+    for options in sorted(sections, key=_precedence):
+        match = _with_renamed_devices(draft, options.section, options[MATCH])
+        devices = [device for device in unowned.values() if match.takes(device)]
         with draft.reporting(options.section):
             if options[CPUS] == "none" and options[nic_queues.QUEUES] != "keep":
                 raise ConflictError("queues needs IRQs to follow; remove it, or cpus=none")
             if options[CPUS] != "none":
                 routes += _unplaced_routes(draft, options, devices)
                 routing.append(options.section)
+            for device in devices:  # A section that fails leaves them to the next.
+                del unowned[device.address]
     if routing:
         draft.settings.append(SuspendedIrqbalance(routing[0], "it would move the routed IRQs"))
     routes = _place(draft, routes)
@@ -111,19 +116,12 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
     nic_queues.plan(draft, routes)
 
 
-def _owners(draft: Draft, sections: Sequence[Options]) -> Iterator[tuple[Options, list[Device]]]:
+def _precedence(options: Options) -> tuple[bool, bool]:
     """Each device goes to the first section that matches it.
 
     Catch-all sections come last, and the base profile's [epyc_irq] last of all.
     """
-    matches = [(options, options[MATCH]) for options in sections]
-    matches.sort(key=lambda pair: ("*" in pair[1].include, pair[0].section == "epyc_irq"))
-    devices = draft.machine.devices
-    unowned = {device.address: device for device in devices}
-    for options, written in matches:
-        match = _with_renamed_devices(draft, options.section, written)
-        taken = [device for device in unowned.values() if match.takes(device)]
-        yield options, [unowned.pop(device.address) for device in taken]
+    return "*" in options[MATCH].include, options.section == "epyc_irq"
 
 
 def _with_renamed_devices(draft: Draft, section: str, match: Match) -> Match:
