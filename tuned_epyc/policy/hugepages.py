@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tuned_epyc.errors import ConflictError, FitError, InputError, some
@@ -68,16 +68,22 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
                         raise ConflictError(
                             f"[{owner.section}] sets the {pool.label} too; keep one"
                         )
-    # Released pages may never come back, so a section whose device has gone releases none.
-    unmet = {problem.section for problem in draft.problems}
-    for pool in draft.previous.of(Hugepages):
-        if pool.section in unmet and pool.node in draft.machine.node_by_id:
-            wanted.setdefault(pool.key, pool)
     by_node: dict[int, list[Hugepages]] = {}
-    for pool in wanted.values():
+    for pool in (*wanted.values(), *_held_back(draft, wanted.keys())):
         by_node.setdefault(pool.node, []).append(pool)
     for node, pools in sorted(by_node.items()):
         draft.settings += _within_headroom(draft, draft.machine.node_by_id[node], pools)
+    # Only now is it known whether the node that a section moves to has room.
+    held = [pool for pool in _held_back(draft, ()) if pool.node not in by_node]
+    draft.settings += held
+    draft.boot_pages.update({(pool.node, pool.size): pool.count for pool in held})
+
+
+def _held_back(draft: Draft, replaced: Container[str]) -> list[Hugepages]:
+    """Released pages may never come back, so a section with a problem releases none."""
+    unmet, nodes = {problem.section for problem in draft.problems}, draft.machine.node_by_id
+    earlier = (pool for pool in draft.previous.of(Hugepages) if pool.key not in replaced)
+    return [pool for pool in earlier if pool.section in unmet and pool.node in nodes]
 
 
 def _amounts(draft: Draft, options: Options) -> dict[int, Amount]:

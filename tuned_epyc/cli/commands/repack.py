@@ -32,9 +32,10 @@ def main(arguments: Namespace) -> int:
         facts.gather(host, machine, profile.plugins),
         replace(active, allotments={}, dormant={}),
     )
-    # A pool that a fresh plan leaves out would lose its CPUs.
+    # A pool that a fresh plan leaves out would lose its CPUs, and another section its effect.
     others = {section.name for section in profile.sections if section.plugin != "epyc_partition"}
-    if problems := [problem for problem in fresh.problems if problem.section not in others]:
+    wrong_anyway = others & {problem.section for problem in active.problems}
+    if problems := [problem for problem in fresh.problems if problem.section not in wrong_anyway]:
         raise ProblemsError(fresh.profile, problems)
     if offline := active.layout.pool_cpus - machine.cpus:
         print(f"tuned-epyc: CPUs {pack(offline)} are offline, and left out", file=sys.stderr)
