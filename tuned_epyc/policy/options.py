@@ -81,6 +81,10 @@ class Options:
         assert value is not None
         return value
 
+    def assume(self, family: Option[T], member: str, value: T) -> None:
+        """Acts as if the section had this line."""
+        self._values[f"{family.stem}.{member}"] = value
+
     def members(self, family: Option[T]) -> list[str]:
         """Gives the NAME of each family.NAME that is set, rightly or not."""
         names = (name.partition(".") for name, value in self._values.items() if value is not None)

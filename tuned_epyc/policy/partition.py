@@ -13,7 +13,7 @@ from tuned_epyc.policy import pool_slices, quiet, selectors, units, values
 from tuned_epyc.policy.draft import Draft
 from tuned_epyc.policy.layout import divide
 from tuned_epyc.policy.options import Option, Options
-from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Layout, pool_role
+from tuned_epyc.policy.plan import HOUSEKEEPING_ROLE, LEFTOVER_POOL, Layout, Plan, pool_role
 from tuned_epyc.policy.requests import Request, is_amount, parse_without_roles
 from tuned_epyc.policy.settings import (
     Confinement,
@@ -22,6 +22,7 @@ from tuned_epyc.policy.settings import (
     Inheritance,
     KernelThreads,
     Slice,
+    Unwatched,
     is_own_slice,
     pool_slice,
 )
@@ -113,6 +114,8 @@ def _divide(draft: Draft, options: Options) -> None:
     machine, section = draft.machine, options.section
     unlisted = _replaced_pools_in_use(draft, options)
     requests = {**_requests(draft, options), **dict.fromkeys(unlisted)}
+    for role in unlisted:
+        _assume_earlier_lines(draft.previous, options, role.partition(":")[2])
     try:
         allotments, misfits = divide(machine, requests, draft.allotments, draft.dormant)
     except FitError as error:
@@ -185,6 +188,17 @@ def _replaced_pools_in_use(draft: Draft, options: Options) -> list[str]:
             draft.problem(options.section, WaitingError(message, unit), f"pool.{name}")
             roles.append(role)
     return roles
+
+
+def _assume_earlier_lines(previous: Plan, options: Options, name: str) -> None:
+    """A pool that stays without its lines is run as before."""
+    layout = previous.layout
+    unit, cpus = layout.slice_of(name), layout.pools[name]
+    is_bound = any(own.name == unit and own.nodes for own in previous.of(Slice))
+    options.assume(THREADS, name, "1" if name in layout.unused else "all")
+    options.assume(pool_slices.BALANCE, name, name not in layout.unbalanced)
+    options.assume(pool_slices.MEMORY, name, "bind" if is_bound else "local")
+    options.assume(quiet.QUIET, name, any(cpus <= own.cpus for own in previous.of(Unwatched)))
 
 
 def _steer(draft: Draft, section: str) -> None:
