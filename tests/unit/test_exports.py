@@ -78,7 +78,7 @@ def test_kubelet_and_nova_follow_the_active_layout(host, daemon, command):
 
 def test_cpus_that_are_only_housekeeping_are_refused(command, milan):
     words = "export", "ranks", "--ranks", "2", "--cpus", "housekeeping"
-    assert "which ranks never get" in command(*words, *milan, *STEERED, status=2)
+    assert "ranks never get housekeeping" in command(*words, *milan, *STEERED, status=2)
 
 
 def test_an_amount_leaves_nova_its_housekeeping(command, milan):

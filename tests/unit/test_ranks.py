@@ -185,7 +185,7 @@ def test_under_evict_a_job_leaves_housekeeping_and_under_confine_it_is_told(host
     start(host, "[epyc_partition]\nisolation=evict\npool.db=1,9")
     assert launch("", mpi(0), own="0,4,8,12", its="0,4,8,12")["cpus"] == "2-3,10-11"
     start(host, "[epyc_partition]\nisolation=confine")
-    assert "only the housekeeping CPUs" in launch("", mpi(0), own="0", its="0,4,8,12", status=2)
+    assert "which are housekeeping" in launch("", mpi(0), own="0", its="0,4,8,12", status=2)
 
 
 def test_gpus_that_the_launcher_has_narrowed(host, launch):

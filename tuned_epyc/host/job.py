@@ -82,14 +82,16 @@ def with_inherited_mask_lifted(host: Host, machine: Machine, allowed: CpuSet) ->
 
 def cpus_for_work(host: Host, allowed: CpuSet) -> CpuSet:
     """Leaves out housekeeping, and the named pools unless the job lies in them."""
-    stored = _applied_layout(host).get("pools", {})
-    if not (pools := {name: cpuset.parse(own) for name, own in stored.items()}):
+    layout = _applied_layout(host)
+    if not (pools := {name: cpuset.parse(own) for name, own in layout.get("pools", {}).items()}):
         return allowed
-    if work := allowed & pools.get("isolated", NO_CPUS) or allowed & union(pools.values()):
+    lies_in_pools = allowed.isdisjoint(cpuset.parse(layout["housekeeping"]))
+    named = union(pools.values()) if lies_in_pools else NO_CPUS
+    if work := allowed & pools.get("isolated", NO_CPUS) or allowed & named:
         return work
     raise FitError(
-        f"the job may use only the housekeeping CPUs {pack(allowed)}; start its launcher in a "
-        "pool, with tuned-epyc run --pool NAME or a units. line"
+        f"the job may use only CPUs {pack(allowed)}, which are housekeeping or for other work; "
+        "start its launcher in a pool, with tuned-epyc run --pool NAME or a units. line"
     )
 
 

@@ -67,9 +67,11 @@ def _work_cpus(arguments: Namespace, machine: Machine, plan: Plan | None, layout
         is_open = not layout.pools and not request.where.uses("role")
         work = inputs.select(request, machine, plan, among=work if is_open else None)
     if arguments.tool == "ranks" and layout.pools:
-        work = work & layout.unclaimed or work - layout.housekeeping
-        if not work:
-            raise FitError("--cpus has only housekeeping, which ranks never get; name a pool")
+        lies_in_pools = arguments.cpus and work.isdisjoint(layout.housekeeping)
+        if not (work := work & layout.unclaimed or (work if lies_in_pools else NO_CPUS)):
+            raise FitError(
+                "ranks never get housekeeping, and a named pool only if asked; add --cpus pool:NAME"
+            )
     if not work:
         raise FitError("housekeeping needs every CPU; name other CPUs for work with --cpus")
     return work
