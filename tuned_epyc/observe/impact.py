@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from tuned_epyc.errors import EpycError, some
-from tuned_epyc.host import affinity, cgroups, facts, libvirt, tasks, unit_names
+from tuned_epyc.host import cgroups, facts, libvirt, tasks, unit_names
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine import memory
@@ -86,62 +87,71 @@ class Survey:
             pool = "-".join(unit.removesuffix(".slice").split("-")[:2]) + ".slice"
             choices = [pool, pool_slice(LEFTOVER_POOL), POOLS_SLICE]
         else:
-            choices = [unit, ""]
+            choices = [unit.removesuffix(".slice").partition("-")[0] + ".slice", ""]
         limit = next((limits[name] for name in choices if name in limits), self._machine.cpus)
         return limit & self._machine.cpus
 
     def _running(self, workload: Workload) -> Iterator[Impact]:
         parts = workload.folder.removeprefix(f"{cgroups.ROOT}/").split("/")
         unit = parts[1] if parts[0] == POOLS_SLICE and is_pool_slice([*parts, ""][1]) else parts[0]
-        old, new = self._limit(self._active, unit), self._limit(self._planned, unit)
-        before = union(group.cpus or self._machine.cpus for group in workload.groups)
-        service = self._services.get(workload.name)
-        if service and f"/{service.slice}/" not in workload.folder:
-            if service.cpus & new:
-                before = union(
-                    cpus for g in workload.groups for _, cpus in cgroups.affinities(self._host, g)
-                )
-                if before != service.cpus:
-                    yield Impact(
-                        "moves",
-                        "unit",
-                        service.name,
-                        f"from CPUs {pack(before)} to {service.wanted}",
-                    )
+        threads = [pair for g in workload.groups for pair in cgroups.affinities(self._host, g)]
+        service, new = self._services.get(workload.name), self._limit(self._planned, unit)
+        if service and service.cpus and f"/{service.slice}/" not in workload.folder:
+            before = union({cpus for _, cpus in threads})
+            can_move = service.cpus & new and service.name not in self._with_own_affinity
+            if can_move and before != service.cpus:
+                detail = f"from CPUs {pack(before)} to {service.wanted}"
+                yield Impact("moves", "unit", service.name, detail)
+                yield from self._memory_left(workload, before, service.cpus)
+            if service.is_memory_bound or not (can_move or before <= service.cpus):
+                what = "has its memory bound" if can_move else f"enters {service.wanted}"
+                yield Impact("restart", "unit", service.name, f"{what} when you restart it")
+            if can_move:
                 return
-            yield Impact(
-                "restart", "unit", service.name, f"enters {service.wanted} when you restart it"
-            )
-        if before <= new:
-            yield from self._evicted(workload, before)
-            return
-        after = new if before == old else before & new or new
+        yield from self._moved_with_slice(workload, unit, threads)
+
+    def _moved_with_slice(
+        self, workload: Workload, unit: str, threads: Sequence[tuple[int, CpuSet]]
+    ) -> Iterator[Impact]:
+        old, new = self._limit(self._active, unit), self._limit(self._planned, unit)
+        limits = {group.cpus or self._machine.cpus for group in workload.groups}
+        allowed = union(limits)
+        after = new if allowed == old else allowed & new or new
         if after == self._limit(self._planned, "") and cgroups.POOLS not in workload.folder:
             after = next((eviction.cpus for eviction in self._planned.of(Eviction)), after)
+        # Any other mask is its owner's pin.
+        given = [*self._active.of(Eviction), *self._earlier_service(workload.name)]
+        unpinned = {*limits, *(setting.cpus & allowed for setting in given)}
+        roaming = union(unpinned & {cpus for _, cpus in threads})
+        cut = [(thread, pin) for thread, pin in threads if pin not in unpinned and not pin <= new]
+        if roaming <= after and not cut:
+            return
+        before = roaming or allowed
         detail = f"from CPUs {pack(before)} to {pack(after)}"
+        if allowed <= new:
+            detail = f"to CPUs {pack(after)}, but for its pinned threads"
         yield Impact("moves", workload.kind, workload.name, detail)
-        for group in workload.groups:
-            for thread, pin in cgroups.affinities(
-                self._host, group._replace(cpus=group.cpus or before), pinned=True
-            ):
-                if not pin <= new and (task := tasks.read(self._host, thread)):
-                    detail = f"from its pin on CPUs {pack(pin)} to {pack(pin & new or new)}"
-                    yield Impact("moves", "task", f"{task} of {workload.name}", detail)
-        if any(own.name == unit and own.nodes for own in self._planned.of(Slice)):
-            return  # The kernel moves bound memory along.
+        for thread, pin in cut:
+            if task := tasks.read(self._host, thread):
+                detail = f"from its pin on CPUs {pack(pin)} to {pack(pin & new or new)}"
+                yield Impact("moves", "task", f"{task} of {workload.name}", detail)
+        # The kernel moves bound memory along.
+        if not any(own.name == unit and own.nodes for own in self._planned.of(Slice)):
+            yield from self._memory_left(workload, before, after)
+
+    def _earlier_service(self, name: str) -> list[PoolService]:
+        return [service for service in self._active.of(PoolService) if service.name == name]
+
+    @cached_property
+    def _with_own_affinity(self) -> list[str]:
+        return unit_names.with_own_affinity(self._host)
+
+    def _memory_left(self, workload: Workload, before: CpuSet, after: CpuSet) -> Iterator[Impact]:
         if left := self._machine.memory_nodes(before) - self._machine.memory_nodes(after):
             for node, size in sorted(usage.memory_by_node(self._host, workload).items()):
                 if node in left and size >= _NOTABLE_MEMORY:
                     detail = f"leaves {format_size(size)} on node {node}, away from its CPUs"
                     yield Impact("memory", workload.kind, workload.name, detail)
-
-    def _evicted(self, workload: Workload, allowed: CpuSet) -> Iterator[Impact]:
-        is_open = allowed == self._limit(self._active, "") and cgroups.POOLS not in workload.folder
-        for eviction in self._planned.of(Eviction) if is_open else ():
-            movable = {allowed, *(old.cpus & allowed for old in self._active.of(Eviction))}
-            if affinity.with_mask(self._host, workload.groups, movable - {eviction.cpus & allowed}):
-                detail = f"to CPUs {pack(eviction.cpus)}, but for its pinned threads"
-                yield Impact("moves", workload.kind, workload.name, detail)
 
     def _reload(self) -> Iterator[Impact]:
         before, after = (
@@ -156,7 +166,7 @@ class Survey:
 
     def _services_that_fail(self) -> Iterator[Impact]:
         systemd = Systemd(self._host)
-        for unit in unit_names.with_own_affinity(self._host) if systemd.is_running else ():
+        for unit in self._with_own_affinity if systemd.is_running else ():
             with contextlib.suppress(EpycError):  # It is a template, or its file is broken.
                 pin = systemd.affinity_of(unit)
                 home = systemd.get(unit, "Slice", "Service")
