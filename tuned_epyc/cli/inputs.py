@@ -91,7 +91,9 @@ def select(
     names_role = request.where.uses("role")
     if names_role and not plan:
         raise InactiveError("run tuned-adm profile epyc-NAME or, only to look, add --profile")
-    named = request.where.select(machine, plan.layout.roles if plan else None)
+    named = request.where.select(
+        machine, *((plan.layout.roles, plan.layout.whole_roles) if plan else ())
+    )
     if not request.is_counted:
         return named
     named = named if within is None else named & within

@@ -86,11 +86,12 @@ def _pools(host: Host, plan: Plan) -> Iterator[str]:
     yield _family("pool_busy_seconds_total", "The time that a pool's CPUs were busy", busy)
     users = ((pool, residents[role]) for pool, role, _ in roles)
     yield _family("pool_workloads", "The units, containers and VMs in each pool", users)
-    files = {
-        p: f"{cgroups.folder_of(plan.layout.slice_of(p))}/memory.current" for p in plan.layout.pools
-    }
-    sizes = (({"pool": pool}, int(host.get(file) or 0)) for pool, file in files.items())
+    sizes = (({"pool": p}, _memory_of(host, plan.slices_of(p))) for p in plan.layout.pools)
     yield _family("pool_memory_bytes", "The memory that is charged to a pool's slice", sizes)
+
+
+def _memory_of(host: Host, slices: Iterable[str]) -> int:
+    return sum(int(host.get(f"{cgroups.folder_of(unit)}/memory.current") or 0) for unit in slices)
 
 
 def _family(name: str, text: str, samples: _Samples) -> str:

@@ -63,11 +63,9 @@ class Misplaced(NamedTuple):
 
 def is_in_slice_of(plan: Plan, pool: str, folder: str) -> bool:
     """Work that spans pools lies in the slice that holds them all."""
-    own, inner = (
-        cgroups.folder_of(plan.layout.slice_of(pool)),
-        folder.removeprefix(f"{cgroups.POOLS}/"),
-    )
-    return folder.startswith(f"{own}/") or (inner != folder and not inner.startswith("epyc-"))
+    own = tuple(f"{cgroups.folder_of(unit)}/" for unit in plan.slices_of(pool))
+    inner = folder.removeprefix(f"{cgroups.POOLS}/")
+    return folder.startswith(own) or (inner != folder and not inner.startswith("epyc-"))
 
 
 def busy_pools(host: Host, plan: Plan) -> list[str]:
@@ -77,9 +75,13 @@ def busy_pools(host: Host, plan: Plan) -> list[str]:
 
 def residents(host: Host, plan: Plan) -> list[Resident]:
     layout = plan.layout
-    roles = layout.roles if layout.pools else {}
+    roles = layout.whole_roles if layout.pools else {}
     role_of = {cpu: role for role, cpus in roles.items() for cpu in cpus}
-    folders = {f"{cgroups.folder_of(layout.slice_of(p))}/": pool_role(p) for p in layout.pools}
+    folders = {
+        f"{cgroups.folder_of(unit)}/": pool_role(p)
+        for p in layout.pools
+        for unit in plan.slices_of(p)
+    }
     found = []
     for workload in usage.workloads(host):
         threads = {n: cpus for g in workload.groups for n, cpus in cgroups.affinities(host, g)}
@@ -156,7 +158,7 @@ def _cpu_seconds(host: Host, workload: Workload) -> float:
 def misplaced(
     host: Host, machine: Machine, plan: Plan, pools: Sequence[PoolUsage]
 ) -> Iterator[Misplaced]:
-    services = {service.name: service for service in plan.of(PoolService)}
+    services = {service.name: service for service in plan.of(PoolService) if service.cpus}
     for pool in pools:
         is_pool = pool.role not in (HOUSEKEEPING_ROLE, ANYWHERE)
         near = machine.memory_nodes(pool.cpus)

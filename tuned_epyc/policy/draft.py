@@ -44,9 +44,8 @@ class Draft:
 
     def select(self, option: str, selector: Selector, *, whole_cores: bool = False) -> CpuSet:
         try:
-            return selector.select(
-                self.machine, self.layout.whole_roles if whole_cores else self.layout.roles
-            )
+            whole = self.layout.whole_roles
+            return selector.select(self.machine, whole if whole_cores else self.layout.roles, whole)
         except EpycError as error:
             raise error.about(option) from None
 

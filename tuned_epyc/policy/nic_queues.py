@@ -162,8 +162,12 @@ def _queues_by_group(homes: Sequence[CpuSet], index: Mapping[int, int]) -> dict[
 def _pair_napi_threads(draft: Draft, link: Link, routes: Sequence[Route]) -> None:
     first, layout = routes[0], draft.layout
     homes = _by_queue(routes, _RECEIVE) or [union(route.cpus for route in routes)]
-    if layout.isolation == "confine" and not union(homes) <= layout.housekeeping:
-        message = "under confine no kernel thread can be put in a pool; turn threaded off for it"
+    if any(
+        layout.is_closed(pool) and layout.owned_by(pool) & union(homes) for pool in layout.pools
+    ):
+        message = (
+            "confine and balance=off keep kernel threads out of a pool; turn threaded off for it"
+        )
         draft.note(
             first.section, f"the NAPI threads of {link.name} stay on housekeeping: {message}"
         )

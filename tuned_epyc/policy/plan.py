@@ -161,10 +161,15 @@ class Plan:
     def of(self, kind: type[S]) -> list[S]:
         return [setting for setting in self.settings if isinstance(setting, kind)]
 
-    @property
+    @cached_property
     def pooled_slices(self) -> Mapping[str, CpuSet]:
         """Gives the CPUs of each top-level slice that a units. line has put in a pool."""
         return {own.name: own.cpus for own in self.of(Slice) if not is_own_slice(own.name)}
+
+    def slices_of(self, pool: str) -> list[str]:
+        """Gives the pool's own slice, and the top-level slices that are in the pool."""
+        pooled = (n for n, cpus in self.pooled_slices.items() if cpus == self.layout.pools[pool])
+        return [*dict.fromkeys([self.layout.slice_of(pool), *pooled])]
 
     @cached_property
     def disturbed_by(self) -> Cause:

@@ -27,7 +27,7 @@ STOCK_OPTIONS = (
     "energy_performance_preference",
     "boost",
 )
-_NO_LIMIT, _POLL = "0", "n/a"  # The kernel's words, which are the other way round for [cpu].
+NO_LIMIT, _POLL = "0", "n/a"  # The kernel's words, which are the other way round for [cpu].
 _MOST_MICROSECONDS = 2_000_000_000
 
 
@@ -56,7 +56,7 @@ class Frequency(NamedTuple):
 
 def _parse_wake(text: str) -> str:
     if text.lower() in ("any", "poll"):
-        return _NO_LIMIT if text.lower() == "any" else _POLL
+        return NO_LIMIT if text.lower() == "any" else _POLL
     advice = "write a time from 1us to 2000s, such as 2us, or poll or any"
     units = {"us": 1, "\u00b5s": 1, "\u03bcs": 1, "ms": 1000, "s": 1_000_000}
     if not 0 < (microseconds := values.quantity(text, units, advice)) <= _MOST_MICROSECONDS:
@@ -115,7 +115,7 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
 
 def describe(name: str, value: str) -> str:
     if name == "wake":
-        value = {_NO_LIMIT: "any", _POLL: "poll"}.get(value, f"{value}us")
+        value = {NO_LIMIT: "any", _POLL: "poll"}.get(value, f"{value}us")
     elif name == "boost":
         value = "on" if value == "1" else "off"
     elif name.endswith("_freq") and value.isdecimal():

@@ -61,10 +61,14 @@ class Selector(NamedTuple):
     def needs_devices(self) -> bool:
         return self.uses("os", "pci", "gpu")
 
-    def select(self, machine: Machine, roles: Roles | None = None) -> CpuSet:
+    def select(
+        self, machine: Machine, roles: Roles | None = None, whole_roles: Roles | None = None
+    ) -> CpuSet:
+        """To leave out a pool is to leave out its unused siblings too, which whole_roles has."""
         chosen = NO_CPUS
         for term in self.terms:
-            cpus = term.find(machine, roles or {}) & machine.cpus
+            names = whole_roles if whole_roles and term.operation == "~" else roles
+            cpus = term.find(machine, names or {}) & machine.cpus
             # Leaving out a CPU that happens to be offline is no mistake.
             if not cpus and (term.kind, term.operation) != ("list", "~"):
                 message = f"{quote(term.text)} selects nothing: {_has(machine, roles, term)}"

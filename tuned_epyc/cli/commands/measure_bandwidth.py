@@ -24,6 +24,7 @@ from tuned_epyc.observe.measure import bandwidth, copying
 from tuned_epyc.observe.measure.bandwidth import Trial
 from tuned_epyc.policy import values
 from tuned_epyc.policy.plan import Plan
+from tuned_epyc.policy.settings import CacheShare
 
 
 def main(arguments: Namespace) -> int:
@@ -41,6 +42,8 @@ def main(arguments: Namespace) -> int:
         raise FitError(
             f"this process may use only CPUs {pack(reachable)}; choose those with --cpus"
         )
+    for section in _limiting_sections(plan, cpus):
+        print(f"tuned-epyc: [{section}] limits the bandwidth of these CPUs", file=sys.stderr)
     free = _free_memory(host, machine)
     l3_size = max((cache.size for cache in resctrl.caches(host).values()), default=0)
     trials = bandwidth.trials(machine, cpus, frozenset(free), cores)
@@ -73,15 +76,19 @@ def _usable_cpus(arguments: Namespace, host: Host, machine: Machine, plan: Plan 
     busy = occupancy.busy_pools(host, plan) if plan and pools and not arguments.force else []
     if arguments.cpus:
         cpus = inputs.select(inputs.request_of(arguments), machine, plan)
-        if not (busy := [name for name in busy if pools[name] & cpus]):
+        if not (busy := [name for name in busy if plan and plan.layout.owned_by(name) & cpus]):
             return cpus
     elif not pools:
         return machine.cpus & host.affinity(0)
     elif idle := [cpus for name, cpus in pools.items() if cpus and name not in busy]:
-        return max(idle, key=len)
+        return max(idle, key=lambda cpus: (not _limiting_sections(plan, cpus), len(cpus)))
     raise FitError(
         f"measuring would slow the work in pool {some(busy)}; choose other --cpus, or add --force"
     )
+
+
+def _limiting_sections(plan: Plan | None, cpus: CpuSet) -> list[str]:
+    return [s.section for s in (plan.of(CacheShare) if plan else ()) if s.steps and s.cpus & cpus]
 
 
 def _free_memory(host: Host, machine: Machine) -> dict[int, int]:

@@ -65,7 +65,7 @@ def _pools(host: Host, plan: Plan, name: str | None) -> dict[str, CpuSet]:
         [inputs.pool_named(plan, name)] if name else plan.layout.pools,
         online_cpus(host),
     )
-    if not (pools := {own: cpus for own in names if (cpus := plan.layout.pools[own] & online)}):
+    if not (pools := {own: cpus for own in names if (cpus := plan.layout.owned_by(own) & online)}):
         raise FitError("the CPUs of the pool are offline; bring them online")
     return pools
 
@@ -81,7 +81,8 @@ def _spinners(
         raise FitError(
             f"--gaps would slow the work in pool {some(busy)}; choose another, or add --force"
         )
-    return {pool: gaps.command(host, cpus, seconds) for pool, cpus in pools.items()}
+    unused = plan.layout.unused_cpus
+    return {pool: gaps.command(host, cpus - unused, seconds) for pool, cpus in pools.items()}
 
 
 def _spin(pool: str, command: list[str]) -> gaps.Gaps:

@@ -25,6 +25,7 @@ from tuned_epyc.policy.plan import LEFTOVER_POOL
 from tuned_epyc.policy.settings import POOLS_SLICE, Confinement, Slice, is_pool_slice, pool_slice
 
 _MOST_INTRUDERS = 1000
+_LEAVE_IT = "restart its services, after fixing any Slice= that names it"
 
 
 def check_slice(context: Context, setting: Slice, pools: Container[str]) -> Finding:
@@ -60,7 +61,7 @@ def check_slice(context: Context, setting: Slice, pools: Container[str]) -> Find
     if setting.nodes and nodes != setting.nodes:
         return Finding.of(setting, False, f"memory of nodes {pack(nodes)}", "it is not bound")
     if setting.name == POOLS_SLICE and (roaming := _roaming_slices(host, pools)):
-        cause = f"{some(roaming)} is no pool, but may use the CPUs of pools; fix its Slice="
+        cause = f"{some(roaming)} is no pool, but may use the CPUs of pools; {_LEAVE_IT}"
         return Finding.of(setting, False, pack(cpus), cause)
     if is_pool_slice(setting.name) and (narrowed := _narrowed_by_manager(context, folder, cpus)):
         return Finding.of(setting, False, *narrowed)
@@ -136,4 +137,4 @@ def _limit_faults(host: Host, limits: Mapping[str, CpuSet]) -> Iterator[str]:
 
 def _unknown_pools(host: Host, pools: Container[str]) -> Iterator[str]:
     for name in tenants.unknown_pools(host, pools):
-        yield f"{name} is no pool, but runs on the pools' CPUs: fix its services' Slice="
+        yield f"{name} is no pool, but runs on the pools' CPUs: {_LEAVE_IT}"

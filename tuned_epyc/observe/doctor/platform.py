@@ -9,6 +9,7 @@ from tuned_epyc.machine import zen
 from tuned_epyc.machine.cpuset import pack
 from tuned_epyc.machine.tree import CPU_FOLDER
 from tuned_epyc.observe.doctor.exam import Advice, Exam
+from tuned_epyc.policy.power import NO_LIMIT
 from tuned_epyc.policy.settings import Power
 from tuned_epyc.policy.values import format_size
 
@@ -99,10 +100,9 @@ def governor(exam: Exam) -> Iterator[Advice]:
 
 
 def idle_states(exam: Exam) -> Iterator[Advice]:
-    if _has_power_sections(exam):
-        return
     latency, states = exam.cpu_options.get("force_latency", ""), exam.deep_idle_states
-    if latency.partition("|")[0].endswith(":1") and exam.rise["deep_idle"]:
+    is_limited = latency.partition("|")[0].endswith(":1") and not _has_power_sections(exam)
+    if is_limited and exam.rise["deep_idle"]:
         yield Advice(
             "deep-idle",
             "CPUs sleep deeper than the profile allows, and are slow to wake",
@@ -112,7 +112,10 @@ def idle_states(exam: Exam) -> Iterator[Advice]:
     causes = [word for word in exam.cmdline if word in _NO_SLEEP]
     if states and all(exam.host.get(f"{state}/disable") == "1" for state in states):
         causes.append("every deep idle state is disabled")
-    if exam.cpu_options and latency.lower() in ("", "none") and causes:
+    should_sleep = exam.cpu_options and latency.lower() in ("", "none")
+    if exam.plan and (wakes := {own.wake for own in exam.plan.of(Power)}):
+        should_sleep = NO_LIMIT in wakes or (should_sleep and "" in wakes)
+    if should_sleep and causes:
         yield Advice(
             "no-idle",
             "idle cores cannot sleep, so the busy ones boost less",

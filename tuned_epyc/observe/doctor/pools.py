@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from tuned_epyc.errors import HostError, some
 from tuned_epyc.host import affinity, cgroups, unit_names
 from tuned_epyc.host.systemd import Systemd
-from tuned_epyc.machine.cpuset import pack
+from tuned_epyc.machine.cpuset import pack, union
 from tuned_epyc.observe import occupancy, usage
 from tuned_epyc.observe.doctor.exam import Advice, Exam
 from tuned_epyc.observe.measure.remedies import Cause, Remedies
 from tuned_epyc.policy.plan import LEFTOVER_POOL
-from tuned_epyc.policy.settings import Slice
+from tuned_epyc.policy.settings import Route, Slice
 
 _NOTABLE_INTERRUPTS_A_SECOND = 100
 
@@ -27,7 +27,8 @@ def empty_pools(exam: Exam) -> Iterator[Advice]:
     pools = [name for name in layout.pools if name != LEFTOVER_POOL]
     pools = pools or [*layout.pools] * (layout.isolation != "steer")
     used = occupancy.busy_pools(exam.host, exam.plan) if pools else []
-    if empty := [name for name in pools if name not in used]:
+    interrupted = union(route.cpus for route in exam.plan.of(Route) if not route.managed)
+    if empty := [n for n in pools if n not in used and layout.pools[n].isdisjoint(interrupted)]:
         yield Advice(
             "empty-pool",
             "CPUs are set aside for work that does not run on them",
@@ -58,21 +59,25 @@ def unit_pins(exam: Exam) -> Iterator[Advice]:
 
 
 def containers(exam: Exam) -> Iterator[Advice]:
-    for workload in usage.workloads(exam.host) if exam.isolating_layout else ():
+    if not (layout := exam.isolating_layout):
+        return
+    for workload in usage.workloads(exam.host):
         if workload.kind == "container" and (cut := occupancy.overruled(exam.host, workload)):
+            pool = next((name for name, cpus in layout.pools.items() if cpus & cut[0]), "NAME")
             yield Advice(
                 "container-cpus",
                 f"the --cpuset-cpus of {workload} was overruled",
                 f"it asked for CPUs {pack(cut[0])}, and runs on {pack(cut[1])}",
-                "start it with --cgroup-parent=epyc-NAME.slice for the pool that has those CPUs, "
-                "or name its slice in that pool's units. line",
+                f"start it with --cgroup-parent={layout.slice_of(pool)}, "
+                f"or name its slice in units.{pool}",
             )
 
 
 def device_interrupts(exam: Exam) -> Iterator[Advice]:
     if not exam.plan or not (layout := exam.isolating_layout):
         return
-    for pool, cpus in layout.pools.items():
+    for pool in layout.pools:
+        cpus = layout.owned_by(pool)
         remedies, counts = Remedies(exam.host, exam.plan, pool), Counter[Cause]()
         for (row, cpu), count in exam.pool_interrupts.items():
             if (

@@ -55,6 +55,7 @@ class Report(NamedTuple):
 class _Tally:
     def __init__(self, host: Host, plan: Plan, cpus: Mapping[str, CpuSet]) -> None:
         self._host, self._plan = host, plan
+        self._used_cpus = union(plan.layout.pools.values())
         self._pool_of = {cpu: pool for pool, own in cpus.items() for cpu in own}
         self._remedies = {pool: Remedies(host, plan, pool) for pool in cpus}
         self._causes: dict[tuple[str, str, object], Cause | None] = {}
@@ -117,7 +118,7 @@ class _Tally:
         is_invited = self._plan.layout.isolation == "evict" and pool not in self._has_own_work
         # For an ordinary user, tuned-epyc run can only set the affinity.
         is_invited |= cpus == self._plan.layout.pools[pool] or _is_rank(host, thread)
-        if self._belongs(folder, pool) or (is_invited and cpus <= self._plan.layout.pool_cpus):
+        if self._belongs(folder, pool) or (is_invited and cpus <= self._used_cpus):
             return None
         return remedies.of_task(usage.name_of(folder) or name, cpus)
 

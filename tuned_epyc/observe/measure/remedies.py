@@ -65,7 +65,7 @@ _TICKS = (
 class Remedies:
     def __init__(self, tree: Tree, plan: Plan, pool: str) -> None:
         self._tree, self._plan, self._pool = tree, plan, pool
-        self._cpus = plan.layout.pools[pool]
+        self._cpus = plan.layout.owned_by(pool)
         self._routes = {route.irq: route for route in plan.of(Route)}
         self._is_quiet = any(self._cpus <= own.cpus for own in plan.of(Unwatched))
         self._is_tickless = self._cpus <= cpuset.parse(tree.get(NOHZ_FULL).replace("(null)", ""))
@@ -106,7 +106,12 @@ class Remedies:
             return Cause("device", name, f"[{route.section}] puts it here", False)
         if route:
             return Cause("device", name, f"something has moved it here; {self._again}")
-        return Cause("device", name, "no section routes it; set epyc_irq_cpus=auto")
+        if name.startswith("vfio"):
+            return Cause("device", name, "the VM or program that has the device places it", False)
+        remedy = (
+            "name its device in an epyc_irq section" if self._routes else "set epyc_irq_cpus=auto"
+        )
+        return Cause("device", name, f"no section routes it; {remedy}")
 
     def of_kernel_thread(self, name: str, *, is_movable: bool) -> Cause:
         if is_movable:
