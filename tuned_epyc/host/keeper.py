@@ -50,6 +50,7 @@ class Keeper:
 
     def preview(self) -> Plan:
         """Plans as an apply would, and changes nothing."""
+        self._lookout.read_again()
         return self._plan_after(self._previous())
 
     def apply(self, *, watch: bool = False) -> None:

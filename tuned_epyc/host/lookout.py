@@ -13,6 +13,7 @@ from tuned_epyc.host.systemd import Systemd
 from tuned_epyc.machine.cpuset import CpuSet
 from tuned_epyc.machine.devices import has_new_vectors
 from tuned_epyc.machine.source import read_machine
+from tuned_epyc.machine.sysfs import read_topology
 from tuned_epyc.policy import units
 from tuned_epyc.policy.pending import Cause, Pending
 from tuned_epyc.policy.plan import Plan
@@ -25,7 +26,8 @@ _SHARE_WITH_CPUSETS, _SHARE_WITHOUT = 0.01, 0.0005
 class Lookout:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._irqs, self.machine = host.entries("/proc/irq"), read_machine(host)
+        # The devices come with read_again, which goes before each plan.
+        self._irqs, self.machine = host.entries("/proc/irq"), read_topology(host)
         self._threads = tasks.kernel_thread_ids(host)
         self._states: dict[str, str] = {}
         self._stamps: list[int | None] = []
