@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from tuned_epyc.errors import HostError
 from tuned_epyc.host.drivers.base import Finding, State, ValueDriver
+from tuned_epyc.host.drivers.nic_queues import TransmitMapDriver
+from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.devices import link_with_index, transmit_map_files
 from tuned_epyc.policy.settings import Queues
 
@@ -29,10 +31,15 @@ class _Channels(NamedTuple):
 class QueueDriver(ValueDriver[Queues]):
     name = "queues"
     handles = (Queues,)
+    shared_parts = (TransmitMapDriver.name,)
 
     def snapshot(self, setting: Queues) -> dict[str, Any]:
-        """The link's driver makes new XPS maps at each change."""
+        """The link's driver makes new XPS maps at each change. Those of now may be ours."""
         maps = [self.host.get(file) for file in transmit_map_files(self.host, setting.link)]
+        rewritten = self.context.journal_of(self, TransmitMapDriver.name).originals
+        for key, original in rewritten.items():
+            if key.split()[1] == str(setting.ifindex) and len(original) == len(maps):
+                maps = [cpuset.mask(cpuset.parse(cpus)) for cpus in original]
         return {"channels": [*self._read(setting.link)[1]], "maps": maps}
 
     def write(self, setting: Queues) -> None:
