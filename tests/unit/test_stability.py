@@ -78,6 +78,7 @@ def after(*edits, machine=WIDE):
         ("[epyc_partition]", "[pools]\ntype=epyc_partition", "only one epyc_partition section"),
         ("[epyc_partition]", "[epyc_partition]\nenabled=ture", "enabled='ture': TuneD knows only"),
         ("[epyc_hugepages]", "[epyc_hugepages]\nenabled=yes", "enabled='yes': TuneD knows only"),
+        ("ksm=on", "ksm=on\nenabled=", "enabled='': TuneD knows only"),
         ("type=epyc_irq", "type=epyc_irq\nenabled=TRUE", "enabled='TRUE': TuneD knows only"),
         ("type=epyc_irq", "type=epyc_irq\nEnabled=false", "Enabled='false': TuneD knows only"),
         ("[epyc_hugepages]", "[epic_hugepages]", "may be meant for it"),
@@ -123,7 +124,7 @@ def test_a_wrong_section_that_had_no_settings_gets_none(small_machine, text):
     assert planned.settings == () and len(planned.problems) == 1
 
 
-@pytest.mark.parametrize("word", ["false", "False", "0", "NO", "'off'", ""])
+@pytest.mark.parametrize("word", ["false", "False", "0", "NO", "'off'"])
 def test_a_section_can_be_turned_off(host, daemon, child, working, word):
     child(GOOD.replace("ksm=on", f"ksm=on\nenabled={word}"), "epyc-virtual-host")
     daemon.switch("mine")

@@ -71,6 +71,12 @@ class Load(NamedTuple):
     def names(self) -> list[str]:
         return [os.path.basename(os.path.dirname(path)) for path in self.paths]
 
+    def as_last_written(self, section: str) -> Mapping[str, str]:
+        """Gives the section's lines in the file that was merged last."""
+        order = {part.name: number for number, part in enumerate(self.parts)}
+        files = sorted(zip(self.names, self.paths), key=lambda file: -order.get(file[0], 0))
+        return next((own[section] for _, path in files if section in (own := self.read(path))), {})
+
 
 class _Part(NamedTuple):
     module: str

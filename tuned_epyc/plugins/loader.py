@@ -28,7 +28,6 @@ from tuned_epyc.policy.settings import Power
 # Set while the command plans. In the daemon it stays unset, and each call reads the host anew.
 planned_machine: ContextVar[Machine | None] = ContextVar("planned_machine", default=None)
 _DEVICE_OPTIONS = ("devices_udev_regex", "script_pre", "script_post")
-_TRUE_TO_TUNED = ("True", "true", "1")
 
 
 class _Unevaluated(StockVariables):  # type: ignore[misc]
@@ -86,12 +85,11 @@ def _load(names: str, folders: Sequence[str], variables: Variables) -> LoadedPro
 
 def keep_sections_disabled_by_mistake(load: Load) -> None:
     """TuneD takes enabled=yes, or any slip, for false. Left among the options, it is reported."""
-    for unit in load.profile.units.values():
-        if unit.type in POLICIES and not unit.enabled:
-            for path in load.paths:
-                text = load.read(path).get(unit.name, {}).get("enabled", "")
-                if text not in _TRUE_TO_TUNED and not values.is_off(str(text)):
-                    unit.enabled, unit.options["enabled"] = True, str(text)
+    for unit in (unit for unit in load.profile.units.values() if not unit.enabled):
+        if unit.type in POLICIES or unit.type not in stock_plugins():
+            text = str(load.as_last_written(unit.name).get("enabled", "false"))
+            if not values.is_off(text):
+                unit.enabled, unit.options["enabled"] = True, text
 
 
 def plugins_used(names: str) -> frozenset[str]:

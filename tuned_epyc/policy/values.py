@@ -36,7 +36,7 @@ def switch(text: str) -> bool:
 
 
 def is_off(text: str) -> bool:
-    return not _ANSWERS.get(clean(text).lower() or "off", True)
+    return not _ANSWERS.get(clean(text).lower(), True)
 
 
 def one_of(*words: str) -> Callable[[str], str]:
