@@ -25,6 +25,7 @@ ALL, HOUSEKEEPING, DB = map(parse, ("0-15", "0,4,8,12", "2-3,10-11"))
 POOL = "pool.db=l3:1\n"
 NET = "[net]\ntype=epyc_irq\nmatch=eth0\n"
 PAGES = "\n[epyc_hugepages]\nsize=1G\nper_node=40\nnodes=pool:db"
+CACHE, GROUP = "[cap]\ntype=epyc_cache\ncpus=pool:db\nl3=25%", "/sys/fs/resctrl/epyc-cap"
 SERVICE, VM = 200, 300
 
 
@@ -112,10 +113,11 @@ def test_a_new_irq_section_that_fails_leaves_its_devices_as_they_were(host, use,
     assert (irq_cpus(host), host.channels["eth0"]) == before and not daemon.verify()
 
 
-def test_pages_stay_while_the_new_node_of_their_pool_has_no_room(host, use, daemon):
-    use("confine", "pool.db=l3:3" + PAGES)
+@pytest.mark.parametrize("more", ["", "\n[small]\ntype=epyc_hugepages\nper_node=64"])
+def test_pages_stay_while_the_new_node_of_their_pool_has_no_room(host, use, daemon, more):
+    use("confine", "pool.db=l3:3" + PAGES + more)
     fill_node_0(host)
-    use("confine", POOL + PAGES)
+    use("confine", POOL + PAGES + more)
     daemon.restart()
     assert memory.persistent_pages(host, 1, 1 << 30) == 40 and not daemon.verify()
 
@@ -143,14 +145,59 @@ def test_a_busy_pool_that_is_renamed_keeps_its_options(host, use):
         assert seen() == ({2, 3}, set(), "isolated", "0")
 
 
-def test_a_slice_that_another_pool_refuses_keeps_its_own(host, use, daemon):
+@pytest.mark.parametrize(
+    ("isolation", "lines"),
+    [
+        ("confine", "units.other=batch.slice machine.slice"),
+        ("confine", "units.db=machine.slice batch.slice"),
+        ("evict", "units.db=machine.slice batch.slice\nbalance.db=off"),
+        ("evict", "units.other=machin.slice"),
+        ("evict", "units.other=machine.slice nosuch"),
+    ],
+)
+def test_an_edit_that_cannot_be_met_leaves_a_slice_in_its_pool(host, use, daemon, isolation, lines):
     host.put({"/etc/systemd/system/batch.slice": ""})
     host.systemd.start("batch.slice")
-    lines = f"{POOL}pool.batch=l3:3\nunits.batch=batch.slice"
-    use("confine", f"{lines}\nunits.db=machine.slice")
+    pools = f"{POOL}pool.other=l3:3\n"
+    use("evict", f"{pools}units.db=machine.slice")
     for _ in range(2):
-        use("confine", f"{lines} machine.slice")
+        use(isolation, pools + lines)
         assert host.affinity(VM) == DB and not daemon.verify()
+
+
+def test_power_and_cache_stay_through_a_slip_in_the_name_of_their_pool(host, use, daemon):
+    sections = f"{CACHE}\n[slow]\ntype=epyc_power\ncpus=pool:db\nmax_freq=60%"
+    use("steer", POOL + sections)
+    before = host.power(2), host.cpus(f"{GROUP}/cpus_list")
+    for _ in range(2):
+        use("steer", POOL.replace("db", "dv") + sections)
+        assert (host.power(2), host.cpus(f"{GROUP}/cpus_list")) == before and not daemon.verify()
+
+
+@pytest.mark.parametrize(
+    ("parents", "childs", "stays"),
+    [("", "enabled=yes", True), ("enabled=yes", "type=epyc_cache\nenabled=false", False)],
+)
+def test_the_enabled_line_of_the_child_counts(host, child, daemon, parents, childs, stays):
+    for in_parent, in_child in (("", ""), (parents, f"[cap]\n{childs}")):
+        text = f"[epyc_partition]\nisolation=steer\n{POOL}{CACHE}\n{in_parent}"
+        child(text, "epyc-throughput", "site")
+        child(in_child, "site")
+        daemon.switch("mine")
+    assert (host.exists(GROUP), daemon.verify()) == (stays, not stays)
+
+
+@pytest.mark.parametrize("counts", [("keep", 2), (2, "keep"), ("keep", 2, "keep"), (2, 1)])
+def test_off_gives_the_xps_maps_back_after_edits_of_queues(host, use, daemon, counts):
+    def maps():
+        return [host.get(f"/sys/class/net/eth0/queues/tx-{queue}/xps_cpus") for queue in range(3)]
+
+    host.give_channels("eth0", 3)
+    before = maps()
+    for count in counts:
+        use("confine", f"{POOL}{NET}queues={count}")
+    daemon.off()
+    assert maps() == before
 
 
 def test_a_rank_takes_no_named_pool_unasked(host, use, command):

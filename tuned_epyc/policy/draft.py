@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tuned_epyc.errors import EpycError, InputError, WaitingError
+from tuned_epyc.errors import EpycError, FitError, InputError, WaitingError
 from tuned_epyc.machine.cpuset import NO_CPUS, CpuSet, pack, parse
 from tuned_epyc.machine.model import Machine
 from tuned_epyc.policy.options import Option, Options
@@ -76,13 +76,19 @@ class Draft:
             and options.section in self.unedited
             and not selector.uses("role")
         )
-        earlier = parse("".join(self.previous.last_found.get(key, ()))) if is_steady else NO_CPUS
+        last = parse("".join(self.previous.last_found.get(key, ())))
+        earlier = last if is_steady else NO_CPUS
         self.last_found[key] = [pack(earlier)]
         if earlier and earlier.isdisjoint(online):
             raise WaitingError(f"its CPUs {pack(earlier)} are offline", pack(earlier))
         if earlier - online:
             return earlier & online
-        named = self.select(option.name, selector, whole_cores=True)
+        try:
+            named = self.select(option.name, selector, whole_cores=True)
+        except FitError as error:  # Its pool or its device has gone, maybe by mistake.
+            if options.section not in self.unedited or not (named := last & online):
+                raise
+            self.problem(options.section, error)
         named = named if earlier <= named else earlier
         self.last_found[key] = [pack(named)]
         return named

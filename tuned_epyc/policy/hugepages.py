@@ -68,15 +68,20 @@ def plan(draft: Draft, sections: Sequence[Options]) -> None:
                         raise ConflictError(
                             f"[{owner.section}] sets the {pool.label} too; keep one"
                         )
-    by_node: dict[int, list[Hugepages]] = {}
-    for pool in (*wanted.values(), *_held_back(draft, wanted.keys())):
-        by_node.setdefault(pool.node, []).append(pool)
-    for node, pools in sorted(by_node.items()):
-        draft.settings += _within_headroom(draft, draft.machine.node_by_id[node], pools)
+    asked = [*wanted.values(), *_held_back(draft, wanted.keys())]
+    planned = _node_by_node(draft, asked)
     # Only now is it known whether the node that a section moves to has room.
-    held = [pool for pool in _held_back(draft, ()) if pool.node not in by_node]
-    draft.settings += held
-    draft.boot_pages.update({(pool.node, pool.size): pool.count for pool in held})
+    if held := _held_back(draft, {pool.key for pool in (*asked, *planned)}):
+        planned = _node_by_node(draft, [*asked, *held])
+    draft.settings += planned
+
+
+def _node_by_node(draft: Draft, pools: Sequence[Hugepages]) -> list[Hugepages]:
+    by_node: dict[int, list[Hugepages]] = {}
+    for pool in pools:
+        by_node.setdefault(pool.node, []).append(pool)
+    nodes = (draft.machine.node_by_id[number] for number in sorted(by_node))
+    return [pool for node in nodes for pool in _within_headroom(draft, node, by_node[node.id])]
 
 
 def _held_back(draft: Draft, replaced: Container[str]) -> list[Hugepages]:

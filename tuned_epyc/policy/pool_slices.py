@@ -87,24 +87,17 @@ def _can_stop_balancing(draft: Draft, section: str, pool: str) -> bool:
 
 def _choose_homes(draft: Draft, section: str, top_slices: dict[str, list[str]]) -> None:
     """A cpuset partition gives its CPUs to one top-level slice alone, which then is the pool."""
-    layout, homes, refused = draft.layout, {}, []
+    layout, homes, earlier = draft.layout, {}, units.earlier_members(draft.previous)
     for pool, names in top_slices.items():
         if names and layout.is_closed(pool) and draft.facts.has_partitions:
-            homes[pool] = max(names, key=lambda name: name == draft.previous.layout.homes.get(pool))
+            homes[pool] = max(names, key=lambda name: earlier.get(name) == pool)
             if others := [name for name in names if name != homes[pool]]:
                 message = (
                     f"the kernel gives this pool to one top-level slice, {homes[pool]}; "
                     f"put {some(others)} in another pool"
                 )
-                draft.problem(section, FitError(message).about(f"units.{pool}"), f"units.{pool}")
-                refused += others
+                draft.problem(section, FitError(message).about(f"units.{pool}"))
             top_slices[pool] = []
-    for name, pool in units.earlier_members(draft.previous).items():
-        if name in refused and pool in layout.pools:  # It stays where it was.
-            if layout.is_closed(pool):
-                homes.setdefault(pool, name)
-            else:
-                top_slices[pool].append(name)
     draft.layout = replace(layout, homes=homes)
 
 

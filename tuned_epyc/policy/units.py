@@ -123,7 +123,7 @@ def members(draft: Draft, options: Options) -> dict[str, list[str]]:
         if pool not in doubtful
         for unit in own or ()
     ]
-    claims += [(unit, pool) for unit, pool in earlier.items() if pool in doubtful]
+    claims += earlier.items() if doubtful else ()  # It may be the unit that a wrong line meant.
     by_pool = defaultdict(list)
     for unit, pool in sorted(dict(reversed(claims)).items()):
         by_pool[pool].append(unit)
