@@ -11,6 +11,7 @@ from tests.support.planning import failures, plan, problems, start
 from tuned_epyc.errors import HostError
 from tuned_epyc.host import facts, reconciler, service_files
 from tuned_epyc.host.systemd import Systemd
+from tuned_epyc.host.unit_names import RUNNING
 from tuned_epyc.machine.cpuset import pack, parse
 from tuned_epyc.observe import occupancy
 from tuned_epyc.policy.pending import Cause
@@ -111,6 +112,18 @@ def test_a_reload_that_systemd_refused_is_made_up_for_by_the_rollback(host, monk
     assert reloads(host) == 1 and host.affinity(200) == DB
     reconciler.restore(host)
     assert host.systemd.units["db.service"]["Slice"] == "system.slice"
+
+
+def test_an_instance_that_has_stopped_causes_no_reload(host):
+    host.put({"/etc/systemd/system/pg@.service": "[Service]"})
+    keeper = start(host, pools("steer", "units.db=pg@*"))
+    host.systemd.units["pg@main.service"] = {"Slice": "epyc-db.slice"}
+    host.make_folder(RUNNING)
+    host.symlink(invocation := f"{RUNNING}/invocation:pg@main.service", "id")
+    keeper.keep_up(Cause.UNIT_CHANGE)
+    host.remove(invocation)
+    keeper.keep_up(Cause.UNIT_CHANGE)
+    assert failures(start(host, pools("steer", "units.db=pg@*"))) == [] and reloads(host) == 0
 
 
 def test_a_service_that_tuned_waits_for_does_not_wait_for_tuned(host):

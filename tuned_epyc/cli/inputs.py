@@ -91,9 +91,8 @@ def select(
     names_role = request.where.uses("role")
     if names_role and not plan:
         raise InactiveError("run tuned-adm profile epyc-NAME or, only to look, add --profile")
-    named = request.where.select(
-        machine, *((plan.layout.roles, plan.layout.whole_roles) if plan else ())
-    )
+    roles, whole_roles = (plan.layout.roles, plan.layout.whole_roles) if plan else (None, None)
+    named = request.where.select(machine, roles, whole_roles)
     if not request.is_counted:
         return named
     named = named if within is None else named & within

@@ -84,7 +84,7 @@ def _choices(
         yield cpus & usual
     if names_role or not request.where.needs_devices:
         yield cpus
-    elif not cpus & usual:  # A device names a place, and is no leave to take the CPUs of others.
+    elif not cpus & usual:  # A device only chooses among the usual CPUs.
         raise FitError(
             f"--cpus {quote(arguments.cpus)}: CPUs {pack(cpus)} are housekeeping or in other "
             "pools; name a pool, as in pool:vms"

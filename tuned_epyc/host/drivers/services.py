@@ -30,6 +30,7 @@ from tuned_epyc.machine import cpuset
 from tuned_epyc.machine.cpuset import CpuSet, pack, union
 from tuned_epyc.machine.tree import CPU_FOLDER
 from tuned_epyc.policy.settings import PoolService
+from tuned_epyc.policy.units import template_of
 
 
 class ServiceDriver(Driver[PoolService]):
@@ -159,7 +160,7 @@ class ServiceDriver(Driver[PoolService]):
             for unit, entry in stale.items():
                 service_files.remove(self.host, unit)
                 self._give_back(unit, entry)
-            unread = {unit: {**stale[unit], "given": []} for unit in self._still_have_slice(stale)}
+            unread = {u: {**stale[u], "given": []} for u in self._in_need_of_reload(stale, kept)}
             with contextlib.suppress(JournalError):  # A full disk must not stop a rollback.
                 self.journal.replace({**self.originals, **unread})
             if self.context.is_update:  # Their reload waits for an apply or a rollback.
@@ -175,8 +176,16 @@ class ServiceDriver(Driver[PoolService]):
     def _is_in_a_pool(self, folder: str, entry: Mapping[str, Any]) -> bool:
         return folder.startswith((f"{cgroups.POOLS}/", f"{folder_of(entry['slice'])}/"))
 
-    def _still_have_slice(self, entries: Mapping[str, Any]) -> list[str]:
-        return [u for u in self._loaded(entries) if self._slice_of(u) == entries[u]["slice"]]
+    def _in_need_of_reload(
+        self, stale: Mapping[str, Any], kept: Sequence[PoolService]
+    ) -> list[str]:
+        """An instance that has only stopped keeps its slice rightly, from its template."""
+        wanted = {setting.name: setting.slice for setting in kept}
+        return [
+            unit
+            for unit in self._loaded(stale)
+            if self._slice_of(unit) == stale[unit]["slice"] != wanted.get(template_of(unit))
+        ]
 
     def _give_back(self, unit: str, entry: Mapping[str, Any]) -> None:
         """Its threads get what a new service would. A cpuset may hide the mask that we gave."""
