@@ -164,3 +164,17 @@ def test_other_owners_are_named(server):
     server.child("epyc-latency", "[sysctl]\nkernel.numa_balancing=1")
     message = "kernel.numa_balancing competes with [epyc_numa]"
     assert message in server.run("tuned-epyc plan mine") and message in server.profile("mine")
+
+
+@pytest.mark.sampled("bullseye")
+def test_a_slip_in_enabled_keeps_the_pools(server):
+    lines = "[epyc_partition]\nisolation=confine\npool.db=4-7\n"
+    server.child("epyc-latency", lines)
+    server.activate("mine")
+    db = server.service("db", Slice="epyc-db.slice")
+    server.child("epyc-latency", f"{lines}enabled=yes")
+    with server.watching("slices", "system_cpus"):
+        assert "enabled='yes'" in server.profile("mine")
+        server.run("systemctl restart tuned")
+        assert "enabled='yes'" in server.profile("mine")
+    assert server.cpus_of(db) == [4, 5, 6, 7] and "enabled='yes'" in server.verify_errors()
