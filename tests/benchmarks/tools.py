@@ -125,11 +125,12 @@ def actions_on(folder, scale):
     def command(line):
         def action():
             with contextlib.ExitStack() as stack:
-                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+                stack.enter_context(contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())))
                 stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
                 for name in (
                     *(f"cli.commands.{n}" for n in ("plan", "status", "vm", "ps", "export")),
                     "cli.planning",
+                    "cli.vm_room",
                     "host.system",
                 ):
                     stack.enter_context(patch(f"tuned_epyc.{name}.Host", lambda: host))
