@@ -159,7 +159,14 @@ class Plan:
     last_found: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Devices, by glob.
 
     def of(self, kind: type[S]) -> list[S]:
-        return [setting for setting in self.settings if isinstance(setting, kind)]
+        """Callers ask for each workload, among thousands of settings."""
+        if kind not in self._by_kind:
+            self._by_kind[kind] = [own for own in self.settings if isinstance(own, kind)]
+        return [*self._by_kind[kind]]
+
+    @cached_property
+    def _by_kind(self) -> dict[type, list[Any]]:
+        return {}
 
     @cached_property
     def pooled_slices(self) -> Mapping[str, CpuSet]:
