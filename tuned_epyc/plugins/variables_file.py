@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cache
@@ -13,10 +14,17 @@ from tuned_epyc.plugins.session import say
 from tuned_epyc.policy import variables
 from tuned_epyc.policy.plan import Remark
 
+_MFD_CLOEXEC = 1
+
 
 @cache
 def _clean_copy() -> int:
-    return os.memfd_create("tuned-epyc-variables")
+    """Through libc, since portable builds of Python have no os.memfd_create."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"tuned-epyc-variables", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def substitute(section: MutableMapping[str, str], *, may_be_missing: bool) -> None:
