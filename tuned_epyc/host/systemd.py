@@ -15,6 +15,8 @@ RUNTIME_UNITS = "/run/systemd/system"
 TUNED_UNIT = "tuned.service"
 # systemd leaves the bus while it executes itself anew, as during an upgrade.
 ABSENCE_SECONDS = 20
+# By default, systemd gives a service 90 seconds to stop and 90 to start.
+RESTART_SECONDS = 200
 _MANAGER = "/org/freedesktop/systemd1"
 _POLL_SECONDS = 0.005
 
@@ -75,23 +77,24 @@ class Systemd:
         self.wait()
 
     def restart_if_running(self, unit: str) -> None:
-        self._ask("TryRestartUnit", [unit])
-        self.wait()
+        if self.activity(unit).state != "failed":  # An earlier failure is not this restart's.
+            self._ask("TryRestartUnit", [unit])
+            self.wait(RESTART_SECONDS)
 
     def reload(self) -> None:
         """No profile may need this: a reload can cut running containers off their GPUs."""
         self.call("Reload", "")
 
-    def wait(self) -> None:
+    def wait(self, seconds: float = SECONDS) -> None:
         """Waits for all that was asked. Until then, systemd works beside the caller."""
         asked, self._asked = self._asked, {}
-        deadline = time.monotonic() + SECONDS
+        deadline = time.monotonic() + seconds
         for unit, method in asked.items():
             while (activity := self.activity(unit)).job:
                 if time.monotonic() > deadline:
                     raise HostError(f"systemd is still busy with {unit}; see systemctl list-jobs")
                 time.sleep(_POLL_SECONDS)
-            if method == "StartUnit" and activity.state == "failed":
+            if method != "StopUnit" and activity.state == "failed":
                 raise HostError(f"{unit} failed to start; see systemctl status {unit}")
 
     def call(self, method: str, signature: str, *arguments: object) -> Any:

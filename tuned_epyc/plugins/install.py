@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import filecmp
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -147,11 +146,13 @@ def _remove(host: Host, paths: Sequence[Path]) -> None:
 def _restart_if_loaded(host: Host) -> None:
     """A daemon keeps the code that it has imported, and systemd the unit that it has read."""
     systemd = Systemd(host)
-    with contextlib.suppress(HostError):
-        if not systemd.is_running:
-            return
+    if not systemd.is_running:
+        return
+    try:
         is_read = unit_files.DROP_IN in systemd.get(TUNED_UNIT, "DropInPaths")
         if is_read != host.exists(unit_files.DROP_IN):
             systemd.reload()
         if host.exists(STATE_FOLDER):
             systemd.restart_if_running(TUNED_UNIT)
+    except HostError as error:
+        raise error.about("the files are done, but TuneD still needs a restart") from None
