@@ -57,6 +57,7 @@ def test_a_short_grant_is_reported_with_its_count(server):
     assert server.get("pages") == pages(0)
 
 
+@pytest.mark.sampled("bookworm", "trixie-backports")
 def test_pages_in_use_and_surplus_pages(server):
     server.run(f"echo 4 >{POOL.format(1)}/nr_hugepages; sysctl -q vm.nr_overcommit_hugepages=100")
     hold(server, "early", 0, 10)

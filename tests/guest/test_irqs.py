@@ -23,6 +23,7 @@ def rebind(driver, address):
     return f"echo {address} >{folder}/unbind; echo {address} >{folder}/bind; udevadm settle"
 
 
+@pytest.mark.sampled("bullseye", "trixie")
 def test_devices_are_followed_and_no_other_irq_moves(server):
     server.run(f"ip link set {E1000E_NIC} down; {rebind('e1000e', E1000E_PCI)}")
     server.activate("epyc-throughput")

@@ -77,6 +77,7 @@ def test_confine_keeps_everything_else_off_the_pools(server):
     assert "WARNING" not in server.run("dmesg --level=warn | grep -A1 'cut here' || true")
 
 
+@pytest.mark.sampled("bookworm", "trixie-backports")
 def test_verify_names_what_broke_the_isolation(server):
     confine(server)
     workqueues = "/sys/devices/virtual/workqueue/cpumask"
@@ -122,6 +123,7 @@ def test_steer_restricts_no_process_and_adopts_new_kernel_threads(server):
     assert "kswapd0" in server.verify_errors()
 
 
+@pytest.mark.sampled("bullseye", "trixie")
 def test_rollback_kills_nothing_and_keeps_pins(quiet_server):
     server = quiet_server
     server.run("systemctl set-property --runtime user.slice AllowedCPUs=2-9")
@@ -195,6 +197,7 @@ def test_pools_change_under_running_services(server):
     assert (log.errors, server.cpus_of(moved), server.cpus_of(orphan)) == ("", ALL, ALL)
 
 
+@pytest.mark.sampled("bookworm", "trixie-backports")
 def test_it_holds_through_a_reload_and_cpu_hotplug(server):
     confine(server)
     pooled = server.service("pooled", Slice="epyc-feed.slice")

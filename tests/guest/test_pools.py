@@ -56,6 +56,7 @@ def assert_quiet(server, before):
         assert quiet["sched_rt_runtime_us"] == "-1"
 
 
+@pytest.mark.sampled("bullseye", "trixie")
 def test_units_under_evict_through_restart_hotplug_boot_and_rollback(server):
     has_remote_partitions = server.release.startswith("trixie")
     server.child(
@@ -118,6 +119,7 @@ def test_units_under_evict_through_restart_hotplug_boot_and_rollback(server):
     assert [*map(server.cpus_of, (db, feed, box, 1))] == [ALL] * 4
 
 
+@pytest.mark.sampled("bookworm", "trixie-backports")
 def test_units_under_confine_wait_for_a_restart_and_may_use_deadline(server):
     server.child(
         "epyc-latency", LINES.format("confine") + "    balance.feed=off" * server.has_partitions

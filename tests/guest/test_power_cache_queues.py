@@ -33,6 +33,7 @@ def sleepers(server):
     return [cpu for cpu, count in enumerate(server.get("deep_sleeps")) if count > before[cpu]]
 
 
+@pytest.mark.sampled("bookworm", "trixie-backports")
 def test_power_and_queues_through_restart_crash_hotplug_and_rollback(equipped):
     server = equipped
     server.run(f"systemctl stop irqbalance; ethtool -L {MULTIQUEUE_NIC} combined 8")

@@ -67,6 +67,7 @@ def test_each_profile_applies_and_verifies_without_an_error(server):
         assert word in listing
 
 
+@pytest.mark.sampled("bookworm", "trixie-backports")
 def test_drift_fails_verify_with_wanted_and_actual(server):
     server.variables("epyc-hpc", hugepages_per_node=64)
     server.activate("epyc-hpc")
@@ -91,6 +92,7 @@ def test_drift_fails_verify_with_wanted_and_actual(server):
         server.run(f"echo {right} >{path}")
 
 
+@pytest.mark.sampled("bullseye", "trixie")
 def test_leaving_restores_every_value(quiet_server):
     server = quiet_server
     server.run(
@@ -163,6 +165,7 @@ def test_a_cold_boot_applies_the_profile(server, profile):
     assert server.get("irqbalance") == "loaded active"
 
 
+@pytest.mark.sampled("bullseye", "trixie")
 def test_a_boot_with_the_arguments_of_epyc_boot(server):
     server.variables("epyc-latency", hugepages_per_node=2, isolation="confine")
     server.profile("epyc-latency epyc-boot")
