@@ -201,3 +201,14 @@ def test_a_profile_is_found_by_any_path(host, command, tmp_path, monkeypatch):
 def test_cpus_names_what_it_cannot_use(host, command):
     assert "'150%'" in command("cpus", "150%", status=2)
     assert "name one with --profile" in command("cpus", "0", "--variables", "mine.conf", status=2)
+
+
+@pytest.mark.parametrize("words", [[], ["run"], ["measure"], ["measure", "noise"]])
+def test_help_follows_the_width_of_the_terminal(command, capsys, monkeypatch, words):
+    def help_at(columns):
+        monkeypatch.setenv("COLUMNS", str(columns))
+        with pytest.raises(SystemExit):
+            command(*words, "--help")
+        return capsys.readouterr().out
+
+    assert help_at(50).count("\n") > help_at(200).count("\n")

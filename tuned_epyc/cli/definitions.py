@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from tuned_epyc import __version__
@@ -275,19 +276,33 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 def _parser(verb: str) -> argparse.ArgumentParser:
     """Setting up the commands that are not being run would cost more than most take."""
-    parser = argparse.ArgumentParser(
-        prog="tuned-epyc", description=DESCRIPTION, epilog=f"Exit status: {EXIT_STATUS}"
+    # argparse makes formatters during the setup too, and their width costs a rank a slow import.
+    made: list[argparse.ArgumentParser] = []
+
+    def new(
+        make: Callable[..., argparse.ArgumentParser], name: str, **texts: str
+    ) -> argparse.ArgumentParser:
+        made.append(make(name, formatter_class=partial(argparse.HelpFormatter, width=80), **texts))
+        return made[-1]
+
+    parser = new(
+        argparse.ArgumentParser,
+        "tuned-epyc",
+        description=DESCRIPTION,
+        epilog=f"Exit status: {EXIT_STATUS}",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     groups = {"": parser.add_subparsers(dest="group", required=True, metavar="COMMAND")}
     for name in [verb] if verb else COMMANDS:
         command, (group, _, word) = COMMANDS[name], name.rpartition(" ")
         if group not in groups:
-            own = groups[""].add_parser(group, help=_GROUPS[group], description=_GROUPS[group])
+            own = new(groups[""].add_parser, group, help=_GROUPS[group], description=_GROUPS[group])
             groups[group] = own.add_subparsers(dest="what", required=True, metavar="WHAT")
-        sub = groups[group].add_parser(word, help=command.help, description=command.help)
+        sub = new(groups[group].add_parser, word, help=command.help, description=command.help)
         sub.set_defaults(verb=name)
         for argument in command.arguments:
             added = sub.add_argument(argument.name, help=argument.help, **argument.details)
             added.type = _not_blank if added.option_strings else None
+    for own in made:
+        own.formatter_class = argparse.HelpFormatter
     return parser
